@@ -1,0 +1,46 @@
+"""Finding a padding mask by what it does to the model's output."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Tensor]
+
+
+def find_mask(inputs: Inputs, same_output: Callable[[Inputs, Inputs], bool]) -> tuple[str, int] | None:
+    """The input that hides positions of the first one, and the value in it that marks a real position."""
+    (main_key, main), *others = inputs.items()
+    for key, mask in others:
+        if mask.ndim != 2 or mask.shape != main.shape[:2] or mask.shape[1] < 2 or ((mask != 0) & (mask != 1)).any():
+            continue
+        changed = main.clone()
+        changed[:, -1] = main[:, -1] + 1 if main.is_floating_point() else _other_token(main)
+        for keep in (1, 0):
+            shown = torch.full_like(mask, keep)
+            hidden = shown.clone()
+            hidden[:, -1] = 1 - keep
+            ignored, noticed = ({**inputs, key: value} for value in (hidden, shown))
+            if same_output(ignored, {**ignored, main_key: changed}) and not same_output(
+                noticed, {**noticed, main_key: changed}
+            ):
+                return key, keep
+    return None
+
+
+def _other_token(ids: Tensor) -> Tensor:
+    return torch.where(ids[:, -1] == ids.max(), ids.min(), ids.max())
+
+
+def longer_versions(inputs: Inputs, mask: tuple[str, int] | None) -> Iterator[Inputs]:
+    """The same sequences with more padding, in each way that the model might recognise it."""
+    main = next(iter(inputs.values()))
+    if main.ndim not in (2, 3):
+        return
+    for fill in [0] if main.is_floating_point() else {0, int(main[:, -1].cpu().mode().values)}:
+        longer = dict(inputs)
+        for key, value in inputs.items():
+            if value.shape[:2] == main.shape[:2]:
+                filler = 1 - mask[1] if mask and key == mask[0] else fill if value is main else 0
+                longer[key] = torch.cat([value, torch.full_like(value[:, :3], filler)], 1)
+        yield longer

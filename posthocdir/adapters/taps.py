@@ -1,0 +1,73 @@
+"""Hooks that capture activations. They hold no state, so copies and threads cannot mix their captures."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+POOLED_WIDTH = 512  # the most values kept from an inner layer
+
+
+class Capture(threading.local):
+    values: dict[str, Tensor] | None = None
+    mask: Tensor | None = None  # (rows, positions), true where a position is not padding
+
+
+CAPTURE = Capture()
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor that a module's input or output carries."""
+    if isinstance(value, Tensor):
+        return value.to_padded_tensor(0.0) if value.is_nested else value
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return first_tensor(value[0]) if isinstance(value, tuple | list) and value else None
+
+
+def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
+    """One vector per row.
+
+    `style` is "flat" for every value, "first" or "last" for a mean over all but that channel axis, or "grid" for
+    the means of an image's four quarters.
+    """
+    x = x.float()
+    if x.ndim == 2 or style == "flat":
+        return x.flatten(1)
+    if style == "grid":
+        return F.avg_pool2d(x, (x.shape[2] // 2, x.shape[3] // 2)).flatten(1)
+    x = x.flatten(2) if style == "first" else x.flatten(1, -2).mT
+    if mask is None:
+        return x.mean(2)
+    mask = mask[:, None, : x.shape[2]]
+    return torch.where(mask, x, 0).sum(2) / mask.sum(2).clamp_min(1)
+
+
+class Tap:
+    """A forward hook that pools its module's input or output into `slot`."""
+
+    def __init__(self, slot: str, side: str, style: str, masked: bool) -> None:
+        self.slot, self.side, self.style, self.masked = slot, side, style, masked
+
+    def read(self, inputs: Any, output: Any, mask: Tensor | None) -> Tensor:
+        tensor = first_tensor(inputs if self.side == "input" else output)
+        assert tensor is not None
+        pooled = pool(tensor, self.style, mask if self.masked else None)
+        if self.slot.startswith("layer") and pooled.shape[1] > POOLED_WIDTH:
+            return F.avg_pool1d(pooled[:, None], -(-pooled.shape[1] // POOLED_WIDTH))[:, 0]
+        # a later in-place layer must not reach into the capture
+        return pooled.clone() if tensor.ndim == 2 and self.side == "output" else pooled
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        values = CAPTURE.values
+        if values is not None:
+            values[self.slot] = self.read(inputs, output, CAPTURE.mask)
+
+
+def remove_taps(model: nn.Module) -> None:
+    for module in model.modules():
+        for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, Tap)]:
+            del module._forward_hooks[key]

@@ -1,0 +1,56 @@
+"""Likelihoods and divergences of Dirichlets, one value per row. They need float64 once α₀ passes about 1e4."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def log_beta(alpha: Tensor) -> Tensor:
+    """ln B(α) = Σ ln Γ(α_k) − ln Γ(α₀)."""
+    return alpha.lgamma().sum(-1) - alpha.sum(-1).lgamma()
+
+
+def expected_log_probs(alpha: Tensor) -> Tensor:
+    """E[ln λ_k] = ψ(α_k) − ψ(α₀)."""
+    return alpha.digamma() - alpha.sum(-1, keepdim=True).digamma()
+
+
+def negative_log_likelihood(alpha: Tensor, log_probs: Tensor) -> Tensor:
+    """−ln Dir(λ | α) = ln B(α) − Σ (α_k − 1) ln λ_k.
+
+    It is linear in ln λ, so passing a teacher's mean of ln λ gives the expected loss: Wang and Ji's Eq. 9,
+    whose printed normaliser has the opposite sign.
+    """
+    wide = alpha.double()
+    return (log_beta(wide) - ((wide - 1) * log_probs).sum(-1)).to(alpha.dtype)
+
+
+def kl_divergence(alpha: Tensor, beta: Tensor) -> Tensor:
+    """KL(Dir(α) ‖ Dir(β)) = ln B(β) − ln B(α) + Σ (α_k − β_k) (ψ(α_k) − ψ(α₀))."""
+    a, b = alpha.double(), beta.double()
+    return (log_beta(b) - log_beta(a) + ((a - b) * expected_log_probs(a)).sum(-1)).clamp_min(0).to(alpha.dtype)
+
+
+def proxy_concentration(log_probs: Tensor) -> Tensor:
+    """The proxy Dirichlet of Ryabinin et al. (2021), from log-probabilities shaped (rows, samples, classes).
+
+    Its mean is the samples' mean m, and its precision (K − 1) / (2 Σ m_k (ln m_k − E[ln λ_k])).
+    """
+    log_mean = log_probs.logsumexp(-2) - math.log(log_probs.shape[-2])
+    mean = log_mean.exp()
+    spread = (mean * (log_mean - log_probs.mean(-2))).sum(-1, keepdim=True)
+    return mean * (mean.shape[-1] - 1) / (2 * spread.clamp_min(1e-12))
+
+
+def gaussian_expected_log_probs(samples: Tensor, mean: Tensor, softmax_trace: Tensor) -> Tensor:
+    """E[ln softmax(f)] for Gaussian logits f, by Wang and Ji's Eq. 19 where that is accurate.
+
+    The closed form is ln softmax(mean) − tr(H Σ) / 2, with H = diag(p) − p pᵀ and `softmax_trace` = tr(H Σ). It is a
+    second-order expansion, so rows where a logit has a variance over 1/4 use the mean over `samples`, shaped
+    (rows, samples, classes).
+    """
+    closed = mean.log_softmax(-1) - softmax_trace[..., None] / 2
+    noise = samples - mean[..., None, :]
+    spread = (noise - noise.mean(-1, keepdim=True)).square().mean(-2).amax(-1, keepdim=True)
+    return torch.where(spread < 0.25, closed, samples.log_softmax(-1).mean(-2))

@@ -1,0 +1,112 @@
+"""Uncertainty of a Dirichlet, or of samples from any distribution over class probabilities. All in nats.
+
+The textbook mutual information subtracts two nearly equal entropies. With h(x) = x (ψ(x + 1) − ln x), which rises
+from 0 to 1/2, it is (Σ h(α_k) − h(α₀)) / α₀. Here h comes from a series, so float32 is enough and ONNX can run it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+SHIFT = 6  # the asymptotic series is accurate from here up
+TINY = 1e-37
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """−Σ p ln p."""
+    return -(probs * probs.clamp_min(TINY).log()).sum(-1)
+
+
+def total_uncertainty(alpha: Tensor) -> Tensor:
+    """Entropy of the mean, H[α / α₀]."""
+    return entropy(alpha / alpha.sum(-1, keepdim=True))
+
+
+def _h_deficit(x: Tensor) -> Tensor:
+    """1/2 − h(x), for x ≥ SHIFT."""
+    r = x.reciprocal()
+    r2 = r * r
+    return r * (1 / 12 - r2 * (1 / 120 - r2 * (1 / 252 - r2 / 240)))
+
+
+def _h(x: Tensor) -> Tensor:
+    small = x.clamp(TINY, SHIFT)
+    up = small + SHIFT
+    # ψ(x + 1) = ψ(x + 7) − Σ_{j=1..6} 1 / (x + j); terms j and 7 − j share a numerator
+    q = small * (small + 7)
+    steps = (2 * small + 7) * (1 / (q + 6) + 1 / (q + 10) + 1 / (q + 12))
+    low = small * ((up / small).log() + (0.5 - _h_deficit(up)) / up - steps)
+    return torch.where(x < SHIFT, low, 0.5 - _h_deficit(x.clamp_min(SHIFT)))
+
+
+def _h_slope(x: Tensor) -> Tensor:
+    """h′(x) = ψ(x + 1) − ln x + x ψ′(x + 1) − 1, by the same recurrence."""
+    small = x.clamp(TINY, SHIFT)
+    up = torch.where(x < SHIFT, small + SHIFT, x)
+    r2 = up.reciprocal().square()
+    high = r2 * (1 / 12 - r2 * (1 / 40 - r2 * (5 / 252 - r2 * 7 / 240)))
+    # h(x) = (x / u) h(u) + x ln(u / x) − Σ x / (x + j), with u = x + SHIFT
+    steps = sum(j / (small + j).square() for j in range(1, SHIFT + 1))
+    low = SHIFT * r2 * (0.5 - _h_deficit(up)) + small / up * high + (up / small).log() - SHIFT / up - steps
+    return torch.where(x < SHIFT, low, high)
+
+
+def epistemic_uncertainty(alpha: Tensor) -> Tensor:
+    """Mutual information between the label and the class probabilities. It is never negative.
+
+    >>> round(epistemic_uncertainty(torch.ones(2)).item(), 4)  # ln 2 − 1/2
+    0.1931
+    """
+    top, index = alpha.max(-1, keepdim=True)
+    others = torch.arange(alpha.shape[-1], device=alpha.device) != index
+    rest = (alpha * others).sum(-1, keepdim=True)
+    # h(α₀) − h(α_top) cancels when the rest is small, so integrate h′ by Simpson's rule there
+    nodes = torch.cat([top, top + rest / 2, top + rest], -1)
+    start, middle, end = _h_slope(nodes).unbind(-1)
+    h_top, _, h_all = _h(nodes).unbind(-1)
+    top, rest = top[..., 0], rest[..., 0]
+    rise = torch.where(rest < 0.2 * top, rest * (start + 4 * middle + end) / 6, h_all - h_top)
+    return (((_h(alpha) * others).sum(-1) - rise) / (top + rest)).clamp_min(0)
+
+
+def aleatoric_uncertainty(alpha: Tensor) -> Tensor:
+    """Expected entropy, E[H[λ]] = total − epistemic."""
+    return (total_uncertainty(alpha) - epistemic_uncertainty(alpha)).clamp_min(0)
+
+
+def differential_entropy(alpha: Tensor) -> Tensor:
+    """ln B(α) + (α₀ − K) ψ(α₀) − Σ (α_k − 1) ψ(α_k), arranged so that large α does not cancel."""
+
+    def g(x: Tensor, offset: int) -> Tensor:  # ln Γ(x) − (x − offset) ψ(x) + x
+        r = x.reciprocal()
+        series = (offset - 0.5) * x.log() + 0.5 * math.log(2 * math.pi * math.e) + r * (1 / 6 - offset / 2)
+        return torch.where(x > 1e4, series - offset * r * r / 12, x.lgamma() - (x - offset) * x.digamma() + x)
+
+    wide = alpha.double()
+    return (g(wide, 1).sum(-1) - g(wide.sum(-1), alpha.shape[-1])).to(alpha.dtype)
+
+
+def summarise(alpha: Tensor) -> dict[str, Tensor]:
+    """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information."""
+    probs = alpha / alpha.sum(-1, keepdim=True)
+    return {"alpha": alpha, **decomposition(probs, epistemic_uncertainty(alpha))}
+
+
+def summarise_samples(logits: Tensor) -> dict[str, Tensor]:
+    """The same for logits shaped (rows, samples, classes).
+
+    Mutual information is the mean KL from each sample to their average, summed as terms that are each at least
+    zero, p (ln p − ln m) − p + m, so that confident rows keep their order.
+    """
+    log_p = logits.log_softmax(-1)
+    log_mean = log_p.logsumexp(-2, keepdim=True) - math.log(logits.shape[-2])
+    gap, mean = (log_p - log_mean).clamp_min(-80), log_mean.exp()
+    terms = torch.where(gap.abs() < 0.01, gap.square() * (0.5 + gap / 3), gap.exp() * (gap - 1) + 1)
+    return decomposition(mean[..., 0, :], (mean * terms).sum(-1).mean(-1))
+
+
+def decomposition(probs: Tensor, epistemic: Tensor) -> dict[str, Tensor]:
+    """Split the entropy of `probs`, given its epistemic part, which is also the score."""
+    total = entropy(probs).maximum(epistemic)
+    return {"probs": probs, "total": total, "aleatoric": total - epistemic, "epistemic": epistemic, "score": epistemic}

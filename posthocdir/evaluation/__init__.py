@@ -1,0 +1,1 @@
+"""Metrics, shifts, conformal sets, plots and the report. Everything here takes arrays, not estimators."""

@@ -1,0 +1,24 @@
+"""The measures of uncertainty that can be asked for by name."""
+
+import numpy as np
+import torch
+
+from ..dirichlet import differential_entropy
+from ..results import Uncertainty
+from ..runtime import check_choice
+
+MEASURES = ("score", "total", "aleatoric", "epistemic", "max_probability", "differential_entropy", "precision")
+
+
+def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
+    """One value per row, signed so that higher is more uncertain. None means "score"."""
+    name = "score" if name is None else name
+    check_choice(name, "measure", MEASURES)
+    if name == "max_probability":
+        return -result.probs.max(1)
+    values = getattr(result, name, result.alpha)
+    if values is None:
+        raise ValueError(f"This method does not define {name!r}. Pass measure='score' or 'total'.")
+    if name == "differential_entropy":
+        return differential_entropy(torch.tensor(values)).numpy()
+    return -values.sum(1) if name == "precision" else values

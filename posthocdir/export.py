@@ -1,0 +1,78 @@
+"""A fitted estimator as a plain module, and as ONNX."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .results import Uncertainty
+from .runtime import generators_kept, require
+
+FIELDS = tuple(field.name for field in fields(Uncertainty))
+
+
+class UncertaintyModule(nn.Module):
+    """Takes the model's inputs, and gives a dict of tensors keyed as `Uncertainty` is.
+
+    ``label`` holds indices into ``classes_`` when the classes are not numbers. A row with a NaN has ``is_ood`` set.
+    """
+
+    def __init__(self, module: nn.Module, threshold: float, classes: np.ndarray) -> None:
+        super().__init__()
+        self.module, self.threshold = module, threshold
+        values = torch.tensor(classes) if classes.dtype.kind in "iuf" else torch.arange(len(classes))
+        self.register_buffer("classes", values.to(next(module.buffers()).device))
+        self.classes: Tensor
+
+    def forward(self, *args: Any, **kwargs: Tensor) -> dict[str, Tensor]:
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            inputs = {f"[{key}]": value for key, value in args[0].items()}
+        else:
+            inputs = {**{str(position): value for position, value in enumerate(args)}, **kwargs}
+        outputs = self.module(inputs)
+        index = outputs["label"] if "label" in outputs else outputs["probs"].argmax(1)
+        outputs = {**outputs, "label": self.classes[index], "is_ood": ~(outputs["score"] <= self.threshold)}
+        return {name: outputs[name] for name in FIELDS if name in outputs}
+
+
+class _Ordered(nn.Module):
+    """Positional inputs and outputs, which ONNX needs."""
+
+    def __init__(self, module: UncertaintyModule, keys: list[str]) -> None:
+        super().__init__()
+        self.module, self.keys = module, keys
+
+    def named(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        return self.module(**dict(zip(self.keys, inputs, strict=True)))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named(inputs).values())
+
+
+def write_onnx(module: UncertaintyModule, inputs: dict[str, Tensor], path: str | Path, sequences: bool) -> None:
+    """Export with a free batch size and, for padded `sequences`, a free length."""
+    require("onnxscript", "onnx")
+    ordered = _Ordered(module, list(inputs)).eval()
+    example = tuple(x[torch.arange(3) % len(x)] for x in inputs.values())  # a size of 1 would be taken as fixed
+    length = {1: torch.export.Dim.AUTO} if sequences else {}
+    shapes = tuple({0: torch.export.Dim.DYNAMIC, **(length if x.ndim > 1 else {})} for x in example)
+    names = [f"input_{key}" if key.isdigit() else key.strip("[]") for key in inputs]
+    with torch.no_grad(), warnings.catch_warnings(), generators_kept():
+        warnings.simplefilter("ignore", FutureWarning)
+        program = torch.onnx.export(
+            ordered,
+            example,
+            input_names=["input"] if names == ["input_0"] else names,
+            output_names=list(ordered.named(example)),
+            dynamic_shapes=(shapes,),
+            dynamo=True,
+            optimize=False,  # the optimiser drops additions and clamps of small constants
+            verbose=False,
+        )
+    assert program is not None
+    program.save(path)

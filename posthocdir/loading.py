@@ -1,0 +1,36 @@
+"""Opening saved estimators."""
+
+from pathlib import Path
+from typing import Any
+
+from . import methods, students, teachers
+from .adapters.batches import Signature
+from .adapters.models import TableNetwork
+from .adapters.network import Network
+from .persistence import load_estimator
+from .readout import Readout
+from .runtime import isolated
+
+# The only classes that a file can name. Their names and fields are part of the file format.
+CLASSES = {
+    cls.__name__: cls
+    for cls in (Network, Readout, Signature, TableNetwork, *students.SAVED, *teachers.SAVED, *methods.SAVED)
+}
+
+
+def load(path: str | Path, model: Any = None) -> Any:
+    """Open a file written by `save`. No code from the file runs.
+
+    Parameters
+    ----------
+    model : Module, factory, list or None
+        The model that was fitted, whose device the estimator takes. The built-in MLP needs none. For
+        ``Ensemble(members=...)`` pass a list of the model and the members; a distiller predicts without them.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, altered or of a newer format, or if `model` is the wrong one.
+    """
+    with isolated(0):
+        return load_estimator(path, CLASSES, model)

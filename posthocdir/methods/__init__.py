@@ -1,0 +1,5 @@
+"""Other single-pass methods, behind the same interface."""
+
+__all__: list[str] = []
+
+SAVED: tuple[type, ...] = ()

@@ -1,0 +1,69 @@
+"""scikit-learn's pipeline, with this library's calls sent through its transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sklearn.pipeline
+from sklearn.utils.metaestimators import available_if
+
+from .adapters.batches import is_array
+
+
+def _final_step_has(name: str) -> Callable[["Pipeline"], bool]:
+    return lambda pipeline: hasattr(pipeline.steps[-1][1], name)
+
+
+def _forwarded(name: str, data: tuple[str, ...]) -> Any:
+    """A method of the last step, whose leading arguments are the `data` sets."""
+
+    def method(self: "Pipeline", *args: Any, **kwargs: Any) -> Any:
+        args = (*map(self._transformed, args[: len(data)]), *args[len(data) :])
+        kwargs = {key: self._transformed(value) if key in data else value for key, value in kwargs.items()}
+        result = getattr(self[-1], name)(*args, **kwargs)
+        return self if result is self[-1] else result
+
+    method.__name__, method.__doc__ = name, f"Transform the data, then call the last step's `{name}`."
+    return available_if(_final_step_has(name))(method)
+
+
+class Pipeline(sklearn.pipeline.Pipeline):
+    """`sklearn.pipeline.Pipeline`, plus the calls of a posthocdir estimator in its last step.
+
+    Data is ``X`` or an ``(X, y)`` pair. Transformers are not saved or exported: use pickle for a whole pipeline.
+    """
+
+    def _transformed(self, data: Any) -> Any:
+        if data is None or len(self.steps) == 1:
+            return data
+        if isinstance(data, tuple) and len(data) == 2 and (is_array(data[0]) or isinstance(data[0], list)):
+            return self._transformed(data[0]), data[1]
+        for _, _, step in self._iter(with_final=False):
+            data = step.transform(data)
+        return data
+
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None, transfer: Any = None, **params: Any) -> "Pipeline":
+        """Fit the transformers on `X`, then the last step, with `validation` and `transfer` transformed alike."""
+        prefix = f"{self.steps[-1][0]}__"
+        extra = {"validation": validation, "transfer": transfer}
+        extra = {key: data for key, value in extra.items() if (data := params.pop(prefix + key, value)) is not None}
+        if not extra:
+            return super().fit(X, y, **params)
+        if len(self.steps) > 1:
+            front = self[:-1]
+            X = front.fit_transform(X, y, **{k: v for k, v in params.items() if not k.startswith(prefix)})
+            self.steps = [*front.steps, self.steps[-1]]
+        own = {key.removeprefix(prefix): value for key, value in params.items() if key.startswith(prefix)}
+        self[-1].fit(X, y, **own, **{key: self._transformed(value) for key, value in extra.items()})
+        return self
+
+    predict_uncertainty = _forwarded("predict_uncertainty", ("x",))
+    score_ood = _forwarded("score_ood", ("in_data", "out_data"))
+    explain = _forwarded("explain", ("x",))
+    fidelity = _forwarded("fidelity", ("x",))
+    sample_logits = _forwarded("sample_logits", ("x",))
+    refine_with_flow = _forwarded("refine_with_flow", ("data", "validation"))
+
+
+def make_pipeline(*steps: Any, **options: Any) -> Pipeline:
+    """A `Pipeline` whose steps are named after their classes."""
+    return Pipeline(sklearn.pipeline.make_pipeline(*steps).steps, **options)

@@ -1,0 +1,5 @@
+"""Reports and decisions, as calls on an estimator."""
+
+
+class ReportingMixin:
+    pass

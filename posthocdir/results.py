@@ -1,0 +1,177 @@
+"""What the estimators return."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Uncertainty:
+    """Predictions and their uncertainty, one row per input. A field that a method does not define is None.
+
+    Attributes
+    ----------
+    label : ndarray of shape (rows,)
+        The predicted class, a value of ``classes_``.
+    probs : ndarray of shape (rows, classes)
+        Predictive probabilities.
+    alpha : ndarray of shape (rows, classes) or None
+        The Dirichlet's concentrations.
+    total : ndarray of shape (rows,)
+        Entropy of ``probs``, in nats.
+    aleatoric : ndarray of shape (rows,) or None
+        The part of ``total`` that more data would not remove.
+    epistemic : ndarray of shape (rows,) or None
+        The rest: mutual information between the label and the model.
+    score : ndarray of shape (rows,)
+        The method's own measure of unfamiliarity. Higher is more uncertain.
+    is_ood : ndarray of shape (rows,)
+        Whether ``score`` is over the fitted threshold.
+    """
+
+    label: np.ndarray
+    probs: np.ndarray
+    alpha: np.ndarray | None
+    total: np.ndarray
+    aleatoric: np.ndarray | None
+    epistemic: np.ndarray | None
+    score: np.ndarray
+    is_ood: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def __repr__(self) -> str:
+        parts = {name: getattr(self, name) for name in ("total", "aleatoric", "epistemic")}
+        means = ", ".join(f"{name}={values.mean():.3g}" for name, values in parts.items() if values is not None)
+        flagged = f"{self.is_ood.mean():.1%} flagged"
+        return f"Uncertainty({len(self)} rows, {self.probs.shape[1]} classes, mean {means}, {flagged})"
+
+
+@dataclass(frozen=True, repr=False)
+class OODScore:
+    """How well a measure separates out-of-distribution rows, the positive class, from the others.
+
+    Attributes
+    ----------
+    auroc, aupr : float
+        Area under the ROC curve, and average precision, as fractions.
+    fpr95 : float
+        The share of in-distribution rows flagged when 95% of the others are caught.
+    """
+
+    auroc: float
+    aupr: float
+    fpr95: float
+
+    def __repr__(self) -> str:
+        return f"OODScore(auroc={self.auroc:.4f}, aupr={self.aupr:.4f}, fpr95={self.fpr95:.4f})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """Why rows scored as they did.
+
+    Attributes
+    ----------
+    parts : dict of str to ndarray of shape (rows,)
+        The log evidence, in nats, that each cause took from each row. Higher is more to blame.
+    score, is_ood : ndarray of shape (rows,)
+        As in `Uncertainty`.
+    """
+
+    parts: dict[str, np.ndarray]
+    score: np.ndarray
+    is_ood: np.ndarray
+
+    @property
+    def main_cause(self) -> np.ndarray:
+        """The name of each row's largest part."""
+        return np.array(list(self.parts))[np.stack(list(self.parts.values())).argmax(0)]
+
+    def __repr__(self) -> str:
+        means = ", ".join(f"{name}={values.mean():+.2f}" for name, values in self.parts.items())
+        return f"Explanation({len(self.score)} rows, {self.is_ood.mean():.1%} flagged, mean {means})"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """One uncertainty, in student and teacher.
+
+    Attributes
+    ----------
+    mean_error : float
+        Mean absolute difference, in nats.
+    rank_correlation : float or None
+        Spearman's coefficient. None when either side is constant.
+    bound : float or None
+        Wang and Ji's Eq. 14, averaged over the rows where it applies. None when it applies to none.
+    bounded_error : float or None
+        The mean absolute difference on those same rows.
+    """
+
+    mean_error: float
+    rank_correlation: float | None
+    bound: float | None
+    bounded_error: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Fidelity:
+    """How closely a student follows its teacher.
+
+    Attributes
+    ----------
+    total, aleatoric, epistemic : Gap
+    agreement : float
+        The share of rows with the same label.
+    bounded_rows : float
+        The share of rows where the bounds' condition (Eq. 55) holds.
+    note : str
+        Why there are no bounds, if there are none.
+    """
+
+    total: Gap
+    aleatoric: Gap
+    epistemic: Gap
+    agreement: float
+    bounded_rows: float
+    note: str
+
+    def __repr__(self) -> str:
+        lines = [f"Fidelity: same label on {self.agreement:.1%} of rows, bounds apply to {self.bounded_rows:.1%}"]
+        for name in [field.name for field in fields(self)][:3]:
+            gap = getattr(self, name)
+            rank = "undefined" if gap.rank_correlation is None else f"{gap.rank_correlation:.3f}"
+            bound = "" if gap.bound is None else f"; where bounded, {gap.bounded_error:.4f} against {gap.bound:.4f}"
+            lines.append(f"  {name}: mean error {gap.mean_error:.4f} nats, rank correlation {rank}{bound}")
+        return "\n".join([*lines, f"  {self.note}"] if self.note else lines)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a forward pass showed about the model.
+
+    Attributes
+    ----------
+    output : str
+        ``"logits"``, ``"log_probs"`` or ``"probs"``.
+    n_classes, n_features : int
+        The number of classes, and the width of the last features.
+    head : str or None
+        The module that gives the last features. None when the logits stand in for them.
+    linear_head : bool
+        Whether that module's weights reproduce the model's output.
+    support_layers : tuple of str
+        The inner modules whose activations are watched.
+    mask : str or None
+        The input that masks padding: a keyword, or a position.
+    """
+
+    output: str
+    n_classes: int
+    n_features: int
+    head: str | None
+    linear_head: bool
+    support_layers: tuple[str, ...]
+    mask: str | None

@@ -1,0 +1,3 @@
+"""Dirichlet models that learn from a teacher."""
+
+SAVED: tuple[type, ...] = ()
