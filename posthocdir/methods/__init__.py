@@ -1,5 +1,49 @@
 """Other single-pass methods, behind the same interface."""
 
-__all__: list[str] = []
+from .belief_matching import BeliefMatching
+from .ddu import DDU, MixtureHead
+from .due import DUE, InducingHead
+from .duq import DUQ, KernelHead
+from .evidential import Evidential
+from .heads import ConcentrationHead, FeatureScale
+from .knn import KNN, NeighbourHead
+from .knowledge_distiller import KnowledgeDistiller
+from .mahalanobis import Mahalanobis, MahalanobisHead
+from .post_net import DensityHead, PostNet
+from .prior_net import PriorNet
+from .radial import RadialFlow
+from .refined_laplace import RefinedLaplace, WeightSamples
+from .sngp import SNGP, FourierHead
+from .softmax import Softmax, SoftmaxHead
 
-SAVED: tuple[type, ...] = ()
+__all__ = [
+    "DDU",
+    "DUE",
+    "DUQ",
+    "KNN",
+    "SNGP",
+    "BeliefMatching",
+    "Evidential",
+    "KnowledgeDistiller",
+    "Mahalanobis",
+    "PostNet",
+    "PriorNet",
+    "RefinedLaplace",
+    "Softmax",
+]
+
+SAVED: tuple[type, ...] = (
+    *(globals()[name] for name in __all__),
+    ConcentrationHead,
+    DensityHead,
+    FeatureScale,
+    FourierHead,
+    InducingHead,
+    KernelHead,
+    MahalanobisHead,
+    MixtureHead,
+    NeighbourHead,
+    RadialFlow,
+    SoftmaxHead,
+    WeightSamples,
+)

@@ -1,0 +1,62 @@
+"""Evidential deep learning."""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..adapters.network import Network, Observation
+from ..adapters.rows import Batch
+from ..dirichlet.losses import kl_divergence
+from ..job import Job
+from ..students.refinable import DirichletEstimator
+from .checks import check_positive
+from .fine_tuning import FineTuned, Objective
+from .heads import ConcentrationHead
+
+ANNEALING_EPOCHS = 10
+
+
+def evidential_loss(alpha: Tensor, labels: Tensor, kl_weight: float) -> Tensor:
+    """E‖y − λ‖² + kl_weight · KL(Dir(α̃) ‖ Dir(1)), averaged over the rows. α̃ is α with 1 for the true class."""
+    truth, precision = F.one_hot(labels, alpha.shape[1]), alpha.sum(1, keepdim=True)
+    mean = alpha / precision
+    risk = ((truth - mean).square() + mean * (1 - mean) / (precision + 1)).sum(1)
+    return (risk + kl_weight * kl_divergence(alpha.masked_fill(truth.bool(), 1), torch.ones_like(alpha))).mean()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Evidential(FineTuned, DirichletEstimator):
+    """Sensoy et al. (2018), Wang and Ji's EvNet: α = 1 + evidence, scored by the vacuity K / α₀.
+
+    It minimises the expected squared error E‖y − λ‖² plus a KL term that removes evidence from the wrong classes.
+    The evidence is an exponential, not the paper's ReLU, which gives no gradient to a row with no evidence and keeps
+    probabilities far from 1.
+
+    Parameters
+    ----------
+    kl_weight : float
+        The weight of the KL term. With `from_scratch` it is reached over ten epochs, as in the paper. A trained
+        network is past the early collapse that this guards against, so fine-tuning starts at the full weight.
+    """
+
+    kl_weight: float = 1.0
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        check_positive(self.kl_weight, "kl_weight", zero=True)
+
+    def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
+        head = ConcentrationHead.around(seen, "vacuity", prior=1.0)
+        steps, ramp = count(), ANNEALING_EPOCHS * job.rows.batches_per_epoch(self.batch_size)
+
+        def loss(seen: Observation, batch: Batch, share: float = 1.0) -> Tensor:
+            return evidential_loss(head.alpha(seen), batch.labels, share * self.kl_weight)
+
+        def annealed(batch: Batch) -> Tensor:
+            return loss(network(batch.inputs), batch, min(next(steps) / ramp, 1))
+
+        return Objective(head, loss, annealed if self.from_scratch else None)

@@ -1,0 +1,68 @@
+"""Plain distillation of a teacher's mean prediction."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..adapters.network import Network, Observation
+from ..adapters.rows import Batch, Rows
+from ..job import Job
+from ..runtime import progress
+from ..students.teaching import check_teacher, fit_teacher, query
+from .checks import check_positive
+from .fine_tuning import FineTuned, Objective
+from .softmax import SoftmaxHead
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class KnowledgeDistiller(FineTuned):
+    """Hinton et al. (2015): a copy of the network learns the teacher's mean probabilities, scored by their entropy.
+
+    It minimises T² · KL(mean of softmax(teacher / T) ‖ softmax(logits / T)) on `data` and `transfer`. The spread of
+    the teacher's samples is lost, so there is no ``epistemic``. The paper's extra term for true labels is left out,
+    so none are needed unless the teacher needs them.
+
+    Parameters
+    ----------
+    teacher : teacher or None
+        As for `DirichletDistiller`. None is ``Laplace()``.
+    temperature : float
+        T, in training only.
+
+    Attributes
+    ----------
+    teacher_
+        The fitted teacher.
+    """
+
+    teacher: Any = None
+    temperature: float = 1.0
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        check_teacher(self.teacher, data)
+        check_positive(self.temperature, "temperature")
+
+    def _taught(self, job: Job, rows: Rows) -> Rows:
+        """The rows with the teacher's mean as "target", and its choice as their label."""
+        taught = []
+        for batch in progress(rows, "Querying the teacher", job.verbose):
+            answers = query(self.teacher_, job.network, batch.map(torch.clone))
+            target = torch.cat([(logits / self.temperature).softmax(2).mean(1) for logits in answers])
+            taught.append(Batch(batch.inputs, target.argmax(1), {"target": target}))
+        return Rows(taught)
+
+    def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
+        def loss(seen: Observation, batch: Batch) -> Tensor:
+            log_probs = (seen.logits / self.temperature).log_softmax(1)
+            return self.temperature**2 * F.kl_div(log_probs, batch.extra["target"], reduction="batchmean")
+
+        return Objective(SoftmaxHead(temperature=1.0), loss)
+
+    def _fit(self, job: Job) -> nn.Module:
+        self.teacher_ = fit_teacher(self.teacher, job, self)
+        rows = self._taught(job, job.rows) + self._taught(job, job.transfer)
+        return self._fine_tune(replace(job, rows=rows, held=self._taught(job, job.held)))

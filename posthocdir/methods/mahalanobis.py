@@ -1,0 +1,68 @@
+"""Distance to the nearest class mean, under one shared covariance."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.network import Observation
+from ..base import UncertaintyEstimator
+from ..job import Job
+from ..parts import Part
+from ..readout import Outputs, Readout
+from .checks import check_positive
+from .heads import categorical, squared_distances
+
+
+class MahalanobisHead(Part):
+    origin: Tensor
+    whitener: Tensor  # (features, features)
+    centres: Tensor  # (classes present, features), whitened
+
+    def forward(self, seen: Observation) -> Outputs:
+        white = (seen.features - self.origin) @ self.whitener
+        nearest = self.centres[squared_distances(white, self.centres).argmin(1)]
+        return categorical(seen.logits, (white - nearest).square().sum(1))
+
+
+def variance_floor(covariance: Tensor, ridge: float) -> float:
+    """`ridge` times the mean variance, or `ridge` itself where nothing varies."""
+    variance = float(covariance.diagonal().mean())
+    return ridge * (variance if variance > 0 else 1.0)
+
+
+def whitening(covariance: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """A with A Aᵀ = (covariance + floor · I)⁻¹, and the log-determinant of that sum. `covariance` may be singular."""
+    values, vectors = torch.linalg.eigh(covariance)
+    values = values.clamp_min(0) + floor
+    return vectors * values.rsqrt(), values.log().sum()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Mahalanobis(UncertaintyEstimator):
+    """The score of Lee et al. (2018): min over classes of (φ − μ_c)ᵀ Σ⁻¹ (φ − μ_c), on the last features φ.
+
+    The means and the shared covariance are maximum-likelihood estimates from all rows, streamed. Rows without labels
+    count for their predicted class. Probabilities are the model's own. The paper's input perturbation and its
+    regression over several layers are left out, as both are tuned on outliers.
+
+    Parameters
+    ----------
+    ridge : float
+        Added to the diagonal of Σ, as a share of its mean, so that dead features give finite scores.
+    """
+
+    ridge: float = 1e-6
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        check_positive(self.ridge, "ridge")
+
+    def _fit(self, job: Job) -> nn.Module:
+        summary = job.summary
+        covariance, means = summary.within_covariance, summary.class_means[summary.class_counts > 0]
+        whitener, _ = whitening(covariance, variance_floor(covariance, self.ridge))
+        origin = means.mean(0).float()
+        head = MahalanobisHead(origin=origin, whitener=whitener.float(), centres=((means - origin) @ whitener).float())
+        return Readout(network=job.network, head=head)

@@ -1,0 +1,100 @@
+"""Posterior networks: evidence from class densities in a small latent space."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..adapters.network import Network, Observation
+from ..adapters.rows import Batch
+from ..dirichlet.losses import expected_log_probs, kl_divergence
+from ..dirichlet.measures import summarise
+from ..job import Job
+from ..parts import Part
+from ..readout import Outputs
+from ..runtime import check_count
+from ..students.refinable import DirichletEstimator
+from .checks import check_positive
+from .fine_tuning import FineTuned, Objective
+from .heads import FeatureScale, bounded_exp, class_means
+from .radial import RadialFlow
+
+
+class DensityHead(Part):
+    scale: FeatureScale
+    projection: nn.Parameter  # (features, latent)
+    means: nn.Parameter  # (classes, latent); with `log_spreads`, the first layer of each class's flow
+    log_spreads: nn.Parameter
+    flow: RadialFlow
+    log_counts: Tensor  # (classes,)
+
+    def log_density(self, latent: Tensor) -> Tensor:
+        """ln p(z | c), shaped (rows, classes)."""
+        base, log_determinant = self.flow((latent[:, None] - self.means) * (-self.log_spreads).exp())
+        return log_determinant - (self.log_spreads + (base.square() + math.log(2 * math.pi)) / 2).sum(-1)
+
+    def log_evidence(self, seen: Observation) -> Tensor:
+        return self.log_counts + self.log_density(self.scale(seen.features) @ self.projection)
+
+    def forward(self, seen: Observation) -> Outputs:
+        log_evidence = self.log_evidence(seen)
+        # far from the data α rounds to 1, so the score and the label are read before that
+        outputs = summarise(1 + bounded_exp(log_evidence))
+        return {**outputs, "score": -log_evidence.logsumexp(1), "label": log_evidence.argmax(1)}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PostNet(FineTuned, DirichletEstimator):
+    """Charpentier et al. (2020): α_c = 1 + N_c · p(z | c), with a radial flow per class on a latent z.
+
+    N_c counts the class's training rows. It minimises −E[ln λ_y] − entropy_weight · H[Dir(α)], and the score is
+    −ln Σ_c N_c p(z | c), which falls as the precision α₀ rises.
+
+    z is a linear map of the last features. In place of the paper's BatchNorm it starts as their principal components,
+    and each flow begins with a shift and scale that start at the class's own. The first classifier is thus a Gaussian
+    one, which a few epochs can refine.
+
+    Parameters
+    ----------
+    latent_dim : int
+        At most the number of features are used.
+    flow_length : int
+    entropy_weight : float
+    """
+
+    latent_dim: int = 16
+    flow_length: int = 6
+    entropy_weight: float = 1e-5
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        check_count(self.latent_dim, "latent_dim")
+        check_count(self.flow_length, "flow_length")
+        check_positive(self.entropy_weight, "entropy_weight", zero=True)
+
+    def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
+        scale, width = FeatureScale.of(seen.features), min(self.latent_dim, network.n_features)
+        features = scale(seen.features)
+        directions = torch.pca_lowrank(features, min(width, len(features)), center=False)[2]
+        projection = F.pad(directions, (0, width - directions.shape[1]))
+        latent = features @ projection
+        means = class_means(latent, labels, network.n_classes)
+        spread = (latent - means[labels]).square().mean().sqrt().clamp_min(1e-3)
+        head = DensityHead(
+            scale=scale,
+            projection=nn.Parameter(projection),
+            means=nn.Parameter(means),
+            log_spreads=nn.Parameter(torch.full_like(means, float(spread.log()))),
+            flow=RadialFlow.identity(self.flow_length, *means.shape),
+            log_counts=job.rows.labels.bincount(minlength=network.n_classes).float().log(),
+        )
+
+        def loss(seen: Observation, batch: Batch) -> Tensor:
+            alpha = 1 + bounded_exp(head.log_evidence(seen))
+            flatness = kl_divergence(alpha, torch.ones_like(alpha)).mean()  # a constant minus the entropy
+            return F.nll_loss(expected_log_probs(alpha), batch.labels) + self.entropy_weight * flatness
+
+        return Objective(head, loss)

@@ -1,0 +1,104 @@
+"""The spectral-normalised neural Gaussian process."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..adapters.network import Network, Observation
+from ..adapters.rows import Batch
+from ..job import Job
+from ..parts import Part
+from ..readout import Outputs
+from ..runtime import check_count
+from .checks import check_positive, check_size
+from .fine_tuning import FineTuned, Objective
+from .heads import LOGIT_PRIOR_SCALE, FeatureScale, categorical
+
+
+class FourierHead(Part):
+    scale: FeatureScale
+    frequencies: Tensor  # (random features, features)
+    phases: Tensor
+    weight: nn.Parameter  # β, (random features, classes)
+    covariance_root: Tensor  # R, where R Rᵀ is the posterior covariance of each column of β
+
+    def basis(self, features: Tensor) -> Tensor:
+        """Φ, whose inner products approximate the RBF kernel."""
+        waves = F.linear(self.scale(features), self.frequencies, self.phases).cos()
+        return LOGIT_PRIOR_SCALE * math.sqrt(2 / len(self.phases)) * waves
+
+    @torch.no_grad()
+    def with_posterior(self, features: Iterable[Tensor]) -> "FourierHead":
+        """Set the Laplace covariance, the inverse of I + Σ p (1 − p) Φ Φᵀ with p the top probability."""
+        identity = torch.eye(len(self.phases), dtype=torch.float64)
+        precision = identity.clone()
+        for part in features:
+            basis = self.basis(part)
+            top = (basis @ self.weight).softmax(1).amax(1, keepdim=True)
+            precision += ((top * (1 - top) * basis).T @ basis).cpu()
+        root = torch.linalg.solve_triangular(torch.linalg.cholesky(precision), identity, upper=False).T
+        self.covariance_root = root.to(self.phases)
+        return self
+
+    def forward(self, seen: Observation) -> Outputs:
+        basis = self.basis(seen.features)
+        variance = (basis @ self.covariance_root).square().sum(1, keepdim=True)
+        logits = basis @ self.weight * (1 + math.pi / 8 * variance).rsqrt()
+        return categorical(logits, (math.log(logits.shape[1]) - logits.logsumexp(1)).sigmoid())
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SNGP(FineTuned):
+    """Liu et al. (2020): random Fourier features Φ of a spectrally normalised network, and logits g = Φᵀβ.
+
+    It minimises Σ cross-entropy + ‖β‖² / 2. One more pass then gives β a Laplace posterior, and the logits are divided
+    by √(1 + π/8 · variance). The score is the Dempster-Shafer measure K / (K + Σ exp g).
+
+    The classes share one covariance, computed exactly instead of by a moving average, and the mean-field formula
+    replaces sampling. Features are centred and scaled once, not layer-normalised, so that distance from the data is
+    kept. The paper's guarantee against collapsed features needs residual connections, which are the model's to have.
+
+    Parameters
+    ----------
+    n_random_features : int
+        At most 11,585, for their covariance.
+    length_scale : float
+        Of the kernel, in units of the features' root mean square distance from their mean.
+    """
+
+    spectral_norm: float | None = 6.0
+    n_random_features: int = 1024
+    length_scale: float = 1.0
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        check_count(self.n_random_features, "n_random_features")
+        check_positive(self.length_scale, "length_scale")
+
+    def _check_network(self, job: Job) -> None:
+        widest = max(self.n_random_features, job.network.n_features, job.network.n_classes)
+        check_size("SNGP's head", (self.n_random_features, widest), "Pass a smaller n_random_features.")
+
+    def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
+        count = self.n_random_features
+        head = FourierHead(
+            scale=FeatureScale.of(seen.features),
+            frequencies=torch.randn(count, network.n_features) / self.length_scale,
+            phases=2 * math.pi * torch.rand(count),
+            weight=nn.Parameter(torch.zeros(count, network.n_classes)),
+            covariance_root=torch.empty(0),
+        )
+
+        def loss(seen: Observation, batch: Batch) -> Tensor:
+            misfit = F.cross_entropy(head.basis(seen.features) @ head.weight, batch.labels)
+            return misfit + head.weight.square().sum() / (2 * len(job.rows))
+
+        def finish() -> nn.Module:
+            return head.with_posterior(network.observe([batch]).features.to(network.device) for batch in job.rows)
+
+        return Objective(head, loss, finish=finish)
