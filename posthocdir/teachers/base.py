@@ -1,6 +1,9 @@
 """What teachers share: predictions come from samples of the logits."""
 
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,19 @@ from ..base import UncertaintyEstimator
 from ..dirichlet.measures import summarise_samples
 from ..parts import Part
 from ..readout import Outputs, Readout
+from ..runtime import full_precision
+
+Known = tuple[Network, Tensor]  # a network that has already run on the inputs, and its logits
+
+
+def logits_of(network: Network, inputs: dict[str, Tensor]) -> Tensor:
+    """One of several passes over `inputs`, which a model that works in place must not spoil for the next."""
+    return network({key: value.clone() for key, value in inputs.items()}).logits
+
+
+def check_positive(value: Any, name: str, optional: bool = False) -> None:
+    if not (optional and value is None) and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ValueError(f"{name}={value!r} is not valid. Pass a positive number{', or None' if optional else ''}.")
 
 
 class SampledHead(Part):
@@ -32,10 +48,12 @@ class SampledNetwork(Part):
         raise NotImplementedError
 
     def forward(self, inputs: dict[str, Tensor]) -> Outputs:
-        logits = self.sample_logits(inputs)
-        outputs = summarise_samples(logits)
+        autocast = torch.is_autocast_enabled(next(self.buffers()).device.type)
+        with full_precision() if autocast else nullcontext():  # rounding would pass for disagreement
+            logits = self.sample_logits(inputs)
+            outputs = summarise_samples(logits)
         # a value that is not finite must reach the score
-        taint = logits.sum((1, 2)) + sum(x.reshape(x.shape[0], -1).sum(1).to(logits) for x in inputs.values())
+        taint = logits.sum((1, 2)) + sum(x.reshape(x.shape[0], -1).to(logits).sum(1) for x in inputs.values())
         return {**outputs, "score": outputs["score"] + (taint - taint)}
 
 
@@ -44,8 +62,16 @@ class Members(SampledNetwork):
 
     networks: list[Network]
 
-    def sample_logits(self, inputs: dict[str, Tensor]) -> Tensor:
-        return torch.stack([network(inputs).logits for network in self.networks], 1)
+    def sample_logits(self, inputs: dict[str, Tensor], known: Known | None = None) -> Tensor:
+        logits = [
+            known[1].to(network.device) if known and network is known[0] else logits_of(network, inputs)
+            for network in self.networks
+        ]
+        return self.combine(torch.stack(logits, 1))
+
+    def combine(self, logits: Tensor) -> Tensor:
+        """The samples, from each network's logits."""
+        return logits
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -53,10 +79,13 @@ class Teacher(UncertaintyEstimator):
     """A posterior over networks. `_fit` returns a `SampledNetwork`, or a `Readout` with a `SampledHead`."""
 
     @torch.no_grad()
+    @full_precision()
     def _samples(self, batch: Batch, seen: Observation | None = None) -> Tensor:
         """Logits on the CPU, shaped (rows, samples, classes). `seen`, from `network_`, may save a forward pass."""
         module: Any = self.module_
-        if not isinstance(module, Readout):
+        if isinstance(module, Members) and seen is not None:
+            logits = module.sample_logits(batch.inputs, (self.network_, seen.logits))
+        elif not isinstance(module, Readout):
             logits = module.sample_logits(batch.inputs)
         else:
             head: Any = module.head

@@ -1,24 +1,151 @@
-"""Deep ensembles."""
+"""Deep ensembles (Lakshminarayanan et al., 2017)."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ..adapters.models import fingerprint, private_copy, unwrap
+from ..adapters.batches import is_one_shot
+from ..adapters.discovery import inspect_model
+from ..adapters.models import fingerprint, is_model, private_copy, reinitialise, unwrap, weights_of
+from ..adapters.network import Network
+from ..adapters.rows import Batch, Rows
 from ..job import Job
-from .base import Members, Teacher
+from ..runtime import Verbose, check_count
+from ..training import Schedule, train_classifier
+from .base import Members, check_positive
+from .checkpoints import Result
+from .loaders import portable, reseeded
+from .parallel import ParallelTeacher
+from .weights import check_copies, working_copy
+
+Train = Callable[[nn.Module, Any], Any]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Ensemble(Teacher):
-    """Several networks trained from different starts."""
+class Ensemble(ParallelTeacher):
+    """Several networks trained from different starts. Each gives one sample of the logits.
 
-    members: Any = None
+    Parameters
+    ----------
+    members : sequence of Module or None
+        Exactly these trained networks, which may differ in architecture. They are copied, and `save` leaves them
+        out. With None the model is one member, and the rest are re-initialised copies of it, trained here.
+    n_members : int
+        The size of an ensemble that is trained here, the model included.
+    train : callable or None
+        ``train(model, data)`` gets a re-initialised copy and the data given to `fit`, and returns the copy trained.
+        None minimises cross-entropy with AdamW, and keeps the epoch with the lowest held-out loss.
+    epochs : int or None
+        The most epochs of the built-in training. None is 10, or up to 100 if that takes to reach 1,000 steps.
+    learning_rate : float
+    batch_size : int
+    n_jobs : int or None
+        How many members train at once, through joblib.
+    checkpoint_dir : str, Path or None
+        Where finished members are kept, so that a killed fit resumes.
+    """
+
+    members: Sequence[Any] | None = field(default=None, kw_only=False)
+    n_members: int = 5
+    train: Train | None = None
+    epochs: int | None = None
+    learning_rate: float = 2e-3
+    batch_size: int = 64
 
     def _keeps(self) -> str:
-        return "sample"
+        return "rows" if self.members is None and self.train is None else "sample"
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        if self.members is not None:
+            if not isinstance(self.members, Sequence | nn.ModuleList) or not all(map(is_model, self.members)):
+                raise TypeError("members must be a list of trained networks. To train some, pass n_members= instead.")
+            if len(self.members) < 2:
+                raise ValueError(f"members holds {len(self.members)} networks. Pass at least two, so they can differ.")
+            if self.train is not None:
+                raise ValueError("members are used as they are, so train would never be called. Pass one of the two.")
+        if self.train is not None and not callable(self.train):
+            raise TypeError(f"train={self.train!r} is not callable. Pass a function train(model, data), or None.")
+        if self.train is not None and is_one_shot(data):
+            raise ValueError("train reads the data once per member, which a generator forbids. Pass a DataLoader.")
+        check_count(self.n_members, "n_members", 2)
+        check_count(1 if self.epochs is None else self.epochs, "epochs")
+        check_count(self.batch_size, "batch_size")
+        check_positive(self.learning_rate, "learning_rate")
+
+    def _check_network(self, job: Job) -> None:
+        if self.members is None:
+            check_copies(job.network, self.n_members - 1, "Pass a smaller n_members, or use Laplace().")
+
+    def _recipe(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._recipe().items() if name != "n_members"}
+
+    def _task_rows(self, job: Job) -> Iterable[Batch]:
+        if self.train is None:
+            return super()._task_rows(job)
+        return job.network.batches(reseeded(job.data), self.unpack, job.classes)
 
     def _fit(self, job: Job) -> nn.Module:
-        models = [private_copy(unwrap(member)) for member in self.members]
-        return Members(networks=[job.network.around(model, fingerprint=fingerprint(model)) for model in models])
+        if self.members is not None:
+            return Members(networks=[self._given(i, unwrap(member), job) for i, member in enumerate(self.members)])
+        if self.train is None:
+            job.require_labels("Training an Ensemble")
+            schedule = Schedule(self.epochs, self.learning_rate, self.batch_size, min_epochs=10, min_steps=1000)
+            task = partial(_train_here, job.network, job.rows, job.held, schedule)
+        else:
+            task = partial(_train_by_user, job.network, self.train, portable(job.data, workers=self._runs_here()))
+        networks = [job.network]
+        for weights in self._run_tasks(task, self.n_members - 1, job, "Members"):
+            networks.append(working_copy(job.network))
+            networks[-1].model.load_state_dict({**networks[-1].model.state_dict(), **weights})
+        return Members(networks=networks)
+
+    def _given(self, position: int, member: nn.Module, job: Job) -> Network:
+        own, identity = job.network, fingerprint(member)
+        alike = type(member) is type(own.model) and repr(member) == repr(own.model)
+        if alike and identity == own.fingerprint:
+            return own
+        try:
+            network = inspect_model(
+                private_copy(member).to(own.device),
+                job.rows.groups[0].inputs,
+                own.signature,
+                output=own.output if alike else self.output,
+                support_layers=(),
+                origin="given",
+                fingerprint=identity,
+            )
+        except ValueError as error:
+            raise ValueError(f"members[{position}] cannot be used. {error}") from error
+        if network.n_classes != own.n_classes:
+            raise ValueError(
+                f"members[{position}] has {network.n_classes} classes, and the model has {own.n_classes}. "
+                "Pass members that were trained on the same classes, in the same order."
+            )
+        return network
+
+
+def _train_here(network: Network, rows: Rows, held: Rows, schedule: Schedule, verbose: Verbose) -> Result:
+    member = working_copy(network)
+    reinitialise(member.model)
+    train_classifier(member, rows, held, schedule, verbose)
+    return weights_of(member.model)
+
+
+def _train_by_user(network: Network, train: Train, data: Any, verbose: Verbose) -> Result:
+    model = network.bare_model().requires_grad_(True)
+    reinitialise(model)
+    start, shapes = fingerprint(model), {name: value.shape for name, value in weights_of(model).items()}
+    returned = train(model.train(), reseeded(data))
+    trained = unwrap(returned) if is_model(returned) else model
+    weights = weights_of(trained)
+    if {name: value.shape for name, value in weights.items()} != shapes:
+        raise ValueError("train returned another architecture. Return the copy that it was given, or pass members=.")
+    if fingerprint(trained) == start:
+        raise ValueError("train left the weights as they were. Train the copy that it is given, and return it.")
+    if not all(value.isfinite().all() for value in trained.parameters()):
+        raise ValueError("train gave weights that are NaN or infinite. Lower its learning rate.")
+    return weights

@@ -61,8 +61,13 @@ def best_prior_precision(curvatures: Tensor, squared_norm: float) -> float:
 
 
 def antithetic_noise(n_samples: int, width: int) -> Tensor:
-    """Half of the draws, whose negatives are the other half, scaled to unit variance in each column."""
-    noise = torch.randn(-(-n_samples // 2), width)
+    """Half of the draws, whose negatives are the other half.
+
+    Their covariance is exactly the identity if there are at least `width`, and has its diagonal otherwise. Chance
+    correlations between plain draws would favour some pairs of classes on every row alike.
+    """
+    left, _, right = torch.linalg.svd(torch.randn(-(-n_samples // 2), width), full_matrices=False)
+    noise = left @ right
     return noise / noise.square().mean(0).sqrt()
 
 

@@ -1,0 +1,89 @@
+"""Teachers made of independent tasks, which joblib runs and checkpoints keep."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from itertools import chain
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
+
+from ..adapters.models import fingerprint
+from ..adapters.rows import Batch
+from ..job import Job
+from ..runtime import Verbose, draw_seed, generators_kept, isolated, progress
+from .base import Teacher
+from .checkpoints import Checkpoints, Result, rows_digest
+
+Task = Callable[[Verbose], Result]
+
+# Layers initialise and drop out from the process's generator, so tasks that share a process take turns
+_TURN = threading.RLock()
+
+
+def _run(task: Task, index: int, seed: int, verbose: Verbose) -> tuple[int, Result]:
+    with _TURN, isolated(seed):
+        return index, {name: tensor.detach().cpu() for name, tensor in task(verbose).items()}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ParallelTeacher(Teacher):
+    """A teacher whose members or chains are independent.
+
+    Parameters
+    ----------
+    n_jobs : int or None
+        How many run at once. None leaves it to `joblib.parallel_config`, which also picks the backend.
+    checkpoint_dir : str, Path or None
+        Where each is kept once finished, so that a killed fit resumes.
+    """
+
+    n_jobs: int | None = None
+    checkpoint_dir: str | Path | None = None
+
+    def _check(self, data: Any) -> None:
+        super()._check(data)
+        if self.n_jobs is not None and (not isinstance(self.n_jobs, Integral) or self.n_jobs == 0):
+            raise ValueError(f"n_jobs={self.n_jobs!r} is not valid. Pass a number of processes, -1 for all, or None.")
+
+    def _runs_here(self) -> bool:
+        return effective_n_jobs(self.n_jobs) == 1
+
+    def _recipe(self) -> dict[str, Any]:
+        """The settings that decide what one task gives."""
+        shared = {field.name for field in fields(ParallelTeacher)}
+        return {name: value for name, value in self.get_params(deep=False).items() if name not in shared}
+
+    def _task_rows(self, job: Job) -> Iterable[Batch]:
+        """The rows that the tasks draw on."""
+        return chain(job.rows, job.held)
+
+    def _checkpoints(self, job: Job, seed: int) -> Checkpoints | None:
+        if self.checkpoint_dir is None:
+            return None
+        with generators_kept():
+            rows = rows_digest(self._task_rows(job))
+        model = (fingerprint(job.network.model), repr(job.network.model), job.network.output, job.network.info.head)
+        split = len(job.held), job.validated
+        # with no random_state, the work of any seed will do
+        recipe = (type(self), self._recipe(), model, rows, split, None if self.random_state is None else seed)
+        return Checkpoints(self.checkpoint_dir, recipe)
+
+    def _run_tasks(self, task: Task, count: int, job: Job, description: str) -> list[Result]:
+        """The results of `count` runs of `task`, each under its own seed. `task` must copy what it changes."""
+        first = draw_seed()
+        store = self._checkpoints(job, first)
+        done = {i: result for i in range(count) if store and (result := store.read(i)) is not None}
+        verbose = job.verbose if self._runs_here() else False
+        calls = [delayed(_run)(task, i, first + i, verbose) for i in range(count) if i not in done]
+        streams = getattr(get_active_backend()[0], "supports_return_generator", False)
+        runner = Parallel(self.n_jobs, batch_size=1, return_as="generator_unordered" if streams else "list")
+        with generators_kept():  # backends draw from them
+            for index, result in progress(runner(calls), description, job.verbose, total=len(calls)):
+                done[index] = result
+                if store:  # written here, so that workers need no shared disk
+                    store.write(index, result)
+        return [done[index] for index in range(count)]
