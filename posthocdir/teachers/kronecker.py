@@ -10,9 +10,11 @@ import math
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from ..adapters.network import Network, Observation
 from ..adapters.summary import Summary
+from ..runtime import draw_seed
 from .base import SampledHead
 
 
@@ -61,13 +63,12 @@ def best_prior_precision(curvatures: Tensor, squared_norm: float) -> float:
 
 
 def antithetic_noise(n_samples: int, width: int) -> Tensor:
-    """Half of the draws, whose negatives are the other half.
+    """Half of the draws, whose negatives are the other half, scaled to unit variance in each column.
 
-    Their covariance is exactly the identity if there are at least `width`, and has its diagonal otherwise. Chance
-    correlations between plain draws would favour some pairs of classes on every row alike.
+    Every row meets the same draws, so their error does not average out over rows. Sobol points make it smaller.
     """
-    left, _, right = torch.linalg.svd(torch.randn(-(-n_samples // 2), width), full_matrices=False)
-    noise = left @ right
+    points = SobolEngine(width, scramble=True, seed=draw_seed()).draw(-(-n_samples // 2), dtype=torch.float64)
+    noise = torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9)).float()
     return noise / noise.square().mean(0).sqrt()
 
 

@@ -20,7 +20,8 @@ from .last_layer import LastLayer, check_draws, last_layer_size
 from .linearised import factored_weights, linearised, named_weights, weights_that_run
 from .weights import Logits, check_copies, working_copy
 
-SAMPLE_VALUES = 2048  # samples × classes that a last-layer posterior draws for a row, by default
+SAMPLE_VALUES = 4096  # samples × classes that a last-layer posterior can afford for a row
+SAMPLE_COUNTS = (512, 256, 128)  # powers of two, which balance Sobol points
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -42,7 +43,7 @@ class Laplace(Teacher):
     prior_precision : float or None
         δ. None maximises the marginal likelihood.
     n_samples : int or None
-        Rounded up to an even number. None is 64 to 256 for the last layer, fewer with more classes, and otherwise
+        Rounded up to an even number. None is 64 to 512 for the last layer, fewer with more classes, and otherwise
         32, since each pair then costs a forward pass.
     max_rows : int
         laplace-torch measures H on a random sample of at most this many rows, and it is scaled up to all of them.
@@ -83,7 +84,8 @@ class Laplace(Teacher):
         return self.curvature if self.curvature != "auto" else "full" if self._largest() else "kron"
 
     def _pairs(self, network: Network) -> int:
-        default = min(max(SAMPLE_VALUES // network.n_classes, 64), 256) if self.weights == "last_layer" else 32
+        affordable = [count for count in SAMPLE_COUNTS if count * network.n_classes <= SAMPLE_VALUES]
+        default = max(affordable, default=64) if self.weights == "last_layer" else 32
         return -(-(self.n_samples or default) // 2)
 
     def _names(self, model: nn.Module) -> list[str]:
