@@ -1,12 +1,14 @@
 """scikit-learn's pipeline, with this library's calls sent through its transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sklearn.pipeline
 from sklearn.utils.metaestimators import available_if
 
 from .adapters.batches import is_array
+from .evaluation.report import Report
+from .reporting import compare
 
 
 def _final_step_has(name: str) -> Callable[["Pipeline"], bool]:
@@ -62,6 +64,17 @@ class Pipeline(sklearn.pipeline.Pipeline):
     fidelity = _forwarded("fidelity", ("x",))
     sample_logits = _forwarded("sample_logits", ("x",))
     refine_with_flow = _forwarded("refine_with_flow", ("data", "validation"))
+    conformalize = _forwarded("conformalize", ("data",))
+    predict_set = _forwarded("predict_set", ("x",))
+    calibrate_abstention = _forwarded("calibrate_abstention", ("data",))
+    abstains = _forwarded("abstains", ("x",))
+
+    @available_if(_final_step_has("report"))
+    def report(
+        self, test_data: Any, ood: Mapping[str, Any] | None = None, shifts: Any = None, **options: Any
+    ) -> Report:
+        """The last step's `report`, on raw rows. Shifts change them before the transformers, as real drift does."""
+        return compare({type(self[-1]).__name__: self}, test_data, ood, shifts, **options)
 
 
 def make_pipeline(*steps: Any, **options: Any) -> Pipeline:

@@ -10,8 +10,20 @@ from ..runtime import check_choice
 MEASURES = ("score", "total", "aleatoric", "epistemic", "max_probability", "differential_entropy", "precision")
 
 
+def defined_measures(result: Uncertainty) -> list[str]:
+    return [name for name in MEASURES if name == "max_probability" or getattr(result, name, result.alpha) is not None]
+
+
 def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
-    """One value per row, signed so that higher is more uncertain. None means "score"."""
+    """One value per row, signed so that higher is more uncertain.
+
+    Parameters
+    ----------
+    result : Uncertainty
+    name : str or None
+        "score" (or None), "total", "aleatoric", "epistemic", "max_probability" (−max p), or, for a Dirichlet,
+        "differential_entropy" and "precision" (−α₀).
+    """
     name = "score" if name is None else name
     check_choice(name, "measure", MEASURES)
     if name == "max_probability":

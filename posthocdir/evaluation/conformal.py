@@ -1,0 +1,91 @@
+"""Split conformal prediction sets."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..runtime import check_choice, check_fraction
+from .checks import check_labelled, check_probs
+
+SCORES = ("plain", "adaptive")
+
+
+def nonconformity(probs: np.ndarray, score: str) -> np.ndarray:
+    """How ill each class fits each row: 1 − p for "plain", and the mass of the likelier classes for "adaptive"."""
+    check_choice(score, "score", SCORES)
+    probs = probs.astype(np.float64)
+    if score == "plain":
+        return 1 - probs
+    order = np.argsort(-probs, axis=1, kind="stable")
+    before = np.zeros_like(probs)
+    np.put_along_axis(before, order[:, 1:], np.take_along_axis(probs, order[:, :-1], 1).cumsum(1), 1)
+    return before
+
+
+def label_scores(probs: np.ndarray, y: np.ndarray, score: str) -> np.ndarray:
+    return nonconformity(probs, score)[np.arange(len(y)), y]
+
+
+def rows_needed(coverage: float) -> int:
+    return max(1, math.ceil((coverage - 1e-9) / (1 - coverage)))
+
+
+def conformal_quantile(scores: np.ndarray, coverage: float) -> float:
+    """The ⌈(n + 1) · coverage⌉-th smallest score, which a new row stays within with at least that probability."""
+    rank = max(1, math.ceil((len(scores) + 1) * coverage - 1e-9))
+    if rank > len(scores):
+        raise ValueError(
+            f"coverage={coverage} needs at least {rows_needed(coverage)} held-out rows, and there are {len(scores)}. "
+            f"Pass more rows, or a coverage of at most {math.floor(1000 * len(scores) / (len(scores) + 1)) / 1000}."
+        )
+    return float(np.partition(scores, rank - 1)[rank - 1])
+
+
+def class_thresholds(
+    scores: np.ndarray, y: np.ndarray, names: Sequence[Any], coverage: float, class_conditional: bool
+) -> np.ndarray:
+    """One threshold per class, from the scores of the true labels."""
+    if not class_conditional:
+        return np.full(len(names), conformal_quantile(scores, coverage))
+    counts, needed = np.bincount(y, minlength=len(names)), rows_needed(coverage)
+    if short := [f"{name!r} has {count}" for name, count in zip(names, counts, strict=True) if count < needed]:
+        listed = ", ".join(short[:5]) + (f", and {len(short) - 5} more are short" if len(short) > 5 else "")
+        raise ValueError(
+            f"coverage={coverage} in every class needs at least {needed} held-out rows of each, but class {listed}. "
+            "Pass more rows, a lower coverage, or class_conditional=False."
+        )
+    groups = np.split(scores[np.argsort(y)], counts.cumsum()[:-1])
+    return np.array([conformal_quantile(group, coverage) for group in groups])
+
+
+def conformal_thresholds(
+    probs: Any, y: Any, coverage: float = 0.9, *, score: str = "plain", class_conditional: bool = False
+) -> np.ndarray:
+    """Thresholds for `prediction_sets`, one per class, from held-out probabilities and class indices.
+
+    Parameters
+    ----------
+    coverage : float
+        The least probability that a new row's set holds its label.
+    score : {"plain", "adaptive"}
+        "plain" keeps the classes over a probability, and can keep none. "adaptive" keeps the likeliest classes until
+        their mass passes a level, and always keeps one.
+    class_conditional : bool
+        Whether the coverage must hold within every class.
+    """
+    check_fraction(coverage, "coverage")
+    probs, y = check_labelled(probs, y)
+    return class_thresholds(label_scores(probs, y, score), y, range(probs.shape[1]), coverage, class_conditional)
+
+
+def prediction_sets(probs: Any, thresholds: Any, *, score: str = "plain") -> np.ndarray:
+    """A boolean array, rows by classes. `score` must be the one that gave the `thresholds`."""
+    probs, thresholds = check_probs(probs), np.asarray(thresholds)
+    if thresholds.shape != probs.shape[1:]:
+        raise ValueError(
+            f"thresholds is shaped {thresholds.shape}, but there are {probs.shape[1]} classes. "
+            "Pass what conformal_thresholds returned."
+        )
+    return nonconformity(probs, score) <= thresholds

@@ -1,0 +1,116 @@
+"""A report's numbers, as tables of text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .analysis import Block
+from .findings import short
+
+CLASS_ROWS = 25
+# metric: its title, and its format
+METRICS = {
+    "rows": ("Rows", ",d"),
+    "accuracy": ("Accuracy ↑", ".1%"),
+    "nll": ("NLL ↓", ".3f"),
+    "brier": ("Brier score ↓", ".3f"),
+    "ece": ("ECE ↓", ".3f"),
+    "ece_equal_mass": ("Equal-mass ECE ↓", ".3f"),
+    "mean_confidence": ("Confidence", ".1%"),
+    "mean_entropy": ("Entropy", ".3f"),
+    "error_auroc": ("Error AUROC ↑", ".3f"),
+    "error_auprc": ("Error AUPRC ↑", ".3f"),
+    "aurc": ("Risk-coverage area ↓", ".3f"),
+    "alc": ("ALC ↑", ".3f"),
+    "auroc": ("AUROC ↑", ".3f"),
+    "aupr": ("AUPR ↑", ".3f"),
+    "fpr95": ("FPR95 ↓", ".3f"),
+    "flagged": ("Flagged", ".1%"),
+    "set_coverage": ("Set coverage", ".1%"),
+    "set_size": ("Set size", ".2f"),
+    "answered": ("Answered", ".1%"),
+    "answer_error": ("Answers wrong", ".1%"),
+    "agreement": ("Same label", ".1%"),
+    "total_rank_correlation": ("Rank correlation, total", ".3f"),
+    "epistemic_rank_correlation": ("Rank correlation, epistemic", ".3f"),
+}
+HEADLINE = ("accuracy", "nll", "brier", "ece", "error_auroc", "aurc")
+UNDER_SHIFT = ("accuracy", "nll", "ece", "mean_entropy", "error_auprc", "alc", "auroc", "flagged", "set_coverage")
+
+
+class Cell(NamedTuple):
+    text: str
+    interval: str = ""
+    reason: str = ""  # why there is no value
+
+
+@dataclass
+class Table:
+    corner: str
+    columns: Sequence[str]
+    rows: list[tuple[str, list[Cell]]]
+
+    @property
+    def reasons(self) -> list[str]:
+        return list(dict.fromkeys(cell.reason for _, cells in self.rows for cell in cells if cell.reason))
+
+    def __str__(self) -> str:
+        lines = [[self.corner, *self.columns]]
+        lines += [[name, *(f"{c.text} ({c.interval})" if c.interval else c.text for c in cs)] for name, cs in self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*text, *(f"n/a: {reason}" for reason in self.reasons)])
+
+
+def cell(block: Block, metric: str) -> Cell:
+    if metric not in block:
+        return Cell("")
+    if block[metric] is None:
+        return Cell("n/a", reason=block["undefined"][metric])
+    form, ends = METRICS[metric][1], block.get("intervals", {}).get(metric)
+    return Cell(format(block[metric], form), f"{ends[0]:{form}} to {ends[1]:{form}}" if ends else "")
+
+
+def by_metric(names: Sequence[str], blocks: Sequence[Block], wanted: Iterable[str], suffix: str = "") -> Table:
+    """A column for each block, and a row for each metric that any of them has."""
+    present = [metric for metric in wanted if any(metric in block for block in blocks)]
+    rows = [(suffix + METRICS[metric][0], [cell(block, metric) for block in blocks]) for metric in present]
+    return Table("", names, rows)
+
+
+def by_block(corner: str, blocks: Sequence[tuple[str, Block]], wanted: Iterable[str]) -> Table:
+    """A row for each block, and a column for each metric that any of them has."""
+    present = [metric for metric in wanted if any(metric in block for _, block in blocks)]
+    rows = [(name, [cell(block, metric) for metric in present]) for name, block in blocks]
+    return Table(corner, [METRICS[metric][0] for metric in present], rows)
+
+
+def headline(names: Sequence[str], blocks: Sequence[Block]) -> Table:
+    table = by_metric(names, [block["test"] for block in blocks], HEADLINE)
+    for name in blocks[0]["ood"]:
+        table.rows += by_metric(names, [block["ood"][name] for block in blocks], ["auroc"], f"{short(name)}: ").rows
+    return table
+
+
+def by_measure(names: Sequence[str], blocks: Sequence[Block]) -> Table:
+    """The AUROC of each measure, given every estimator's block for one out-of-distribution set."""
+    measures = dict.fromkeys(measure for block in blocks for measure in block["by_measure"])
+    rows = [
+        (measure, [cell(block["by_measure"].get(measure, {}), "auroc") for block in blocks]) for measure in measures
+    ]
+    return Table("AUROC by measure", names, rows)
+
+
+def per_class(block: Block) -> Table:
+    """The classes with test rows, least accurate first."""
+    present = sorted((entry for entry in block["per_class"] if entry["rows"]), key=lambda entry: entry["accuracy"])
+    wanted = ("rows", "accuracy", "mean_confidence", "mean_entropy", "flagged", "set_coverage")
+    return by_block("Class", [(short(entry["class"]), entry) for entry in present[:CLASS_ROWS]], wanted)
+
+
+def averaged(blocks: Sequence[Block]) -> Block:
+    """The mean of each metric, which is undefined if any term is."""
+    undefined = {name: reason for block in blocks for name, reason in block["undefined"].items()}
+    names = [name for name in blocks[0] if name != "undefined"]
+    means = {name: None if name in undefined else sum(block[name] for block in blocks) / len(blocks) for name in names}
+    return {**means, "undefined": undefined}

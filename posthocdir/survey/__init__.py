@@ -1,0 +1,1 @@
+"""Runs fitted estimators over data sets, to give `evaluation` the arrays of a report."""
