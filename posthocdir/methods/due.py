@@ -45,8 +45,7 @@ class InducingHead(Part):
 
     def forward(self, seen: Observation) -> Outputs:
         mean, variance = self.moments(seen.features)
-        outputs = summarise_samples(mean[:, None] + variance.sqrt()[:, None] * self.noise)
-        return {**outputs, "score": outputs["total"]}
+        return summarise_samples(mean[:, None] + variance.sqrt()[:, None] * self.noise)
 
 
 def variational_process(points: Tensor, n_classes: int, length_scale: float) -> Any:
@@ -92,7 +91,8 @@ class DUE(FineTuned):
     """van Amersfoort et al. (2021): an inducing-point Gaussian process on a spectrally normalised network.
 
     It maximises the ELBO, Σ E[ln softmax(f)_y] − KL(q(u) ‖ p(u)), over the process and the network together. The
-    score is the entropy of the mean prediction. Fitting needs GPyTorch, from the extra "gp"; predicting does not.
+    score is the mutual information. The paper's is ``total``, which also rises where classes overlap. Fitting needs
+    GPyTorch, from the extra "gp"; predicting does not.
 
     As in the paper, the inducing points start at k-means centres and the length scale at the typical distance between
     rows. Here the classes share the kernel and the points, and BatchNorm is not bounded. The paper's guarantee

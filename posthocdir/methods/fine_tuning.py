@@ -34,6 +34,7 @@ class Objective:
     head: nn.Module
     loss: Callable[[Observation, Batch], Tensor]  # fits the head to cached features, and picks the best epoch
     training_loss: Loss | None = None  # where a training step is more than `loss` on one run of the network
+    validation_loss: Loss | None = None  # likewise, for picking the epoch
     finish: Callable[[], nn.Module] | None = None  # the head to keep, where it is not the one that was trained
 
 
@@ -166,7 +167,9 @@ class FineTuned(Scheduled):
             objective.training_loss or loss,
             job.rows,
             self._schedule(),
-            validate=mean_loss(loss, job.held, network.device) if job.held.labelled else None,
+            validate=mean_loss(objective.validation_loss or loss, job.held, network.device)
+            if job.held.labelled
+            else None,
             parameters=[{"params": group, "lr": self.learning_rate * factor} for factor, group in groups.items()],
             after_step=None if bound is None else lambda _: bound.project(),
             description=f"Training {type(self).__name__}",

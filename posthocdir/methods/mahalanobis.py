@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..adapters.network import Observation
+from ..adapters.summary import Summary
 from ..base import UncertaintyEstimator
 from ..job import Job
 from ..parts import Part
@@ -16,12 +18,14 @@ from .heads import categorical, squared_distances
 
 
 class MahalanobisHead(Part):
+    normalize: bool
     origin: Tensor
     whitener: Tensor  # (features, features)
     centres: Tensor  # (classes present, features), whitened
 
     def forward(self, seen: Observation) -> Outputs:
-        white = (seen.features - self.origin) @ self.whitener
+        features = F.normalize(seen.features, dim=1) if self.normalize else seen.features
+        white = (features - self.origin) @ self.whitener
         nearest = self.centres[squared_distances(white, self.centres).argmin(1)]
         return categorical(seen.logits, (white - nearest).square().sum(1))
 
@@ -39,20 +43,31 @@ def whitening(covariance: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     return vectors * values.rsqrt(), values.log().sum()
 
 
+def _normalised(job: Job) -> Summary:
+    """The statistics of the sampled rows' features at unit length."""
+    summary, seen = Summary(job.network), job.summary.sample
+    summary.add(seen._replace(features=F.normalize(seen.features, dim=1), layers=()), job.summary.sample_classes)
+    return summary
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Mahalanobis(UncertaintyEstimator):
     """The score of Lee et al. (2018): min over classes of (φ − μ_c)ᵀ Σ⁻¹ (φ − μ_c), on the last features φ.
 
-    The means and the shared covariance are maximum-likelihood estimates from all rows, streamed. Rows without labels
-    count for their predicted class. Probabilities are the model's own. The paper's input perturbation and its
+    The means and the shared covariance are maximum-likelihood estimates. Rows without labels count for their
+    predicted class. Probabilities are the model's own. The paper's input perturbation and its
     regression over several layers are left out, as both are tuned on outliers.
 
     Parameters
     ----------
+    normalize : bool
+        Scale φ to unit length first, and estimate from at most 20,000 rows. Unseen classes tend to have short
+        features, which lie close to every mean. False is the paper's score, from all rows.
     ridge : float
         Added to the diagonal of Σ, as a share of its mean, so that dead features give finite scores.
     """
 
+    normalize: bool = True
     ridge: float = 1e-6
 
     def _check(self, data: Any) -> None:
@@ -60,9 +75,14 @@ class Mahalanobis(UncertaintyEstimator):
         check_positive(self.ridge, "ridge")
 
     def _fit(self, job: Job) -> nn.Module:
-        summary = job.summary
+        summary = _normalised(job) if self.normalize else job.summary
         covariance, means = summary.within_covariance, summary.class_means[summary.class_counts > 0]
         whitener, _ = whitening(covariance, variance_floor(covariance, self.ridge))
         origin = means.mean(0).float()
-        head = MahalanobisHead(origin=origin, whitener=whitener.float(), centres=((means - origin) @ whitener).float())
+        head = MahalanobisHead(
+            normalize=bool(self.normalize),
+            origin=origin,
+            whitener=whitener.float(),
+            centres=((means - origin) @ whitener).float(),
+        )
         return Readout(network=job.network, head=head)

@@ -25,7 +25,7 @@ from .radial import RadialFlow
 
 class DensityHead(Part):
     scale: FeatureScale
-    projection: nn.Parameter  # (features, latent)
+    projection: nn.Parameter  # (features, latent), times √features so that its entries, like the rest, are near 1
     means: nn.Parameter  # (classes, latent); with `log_spreads`, the first layer of each class's flow
     log_spreads: nn.Parameter
     flow: RadialFlow
@@ -37,7 +37,9 @@ class DensityHead(Part):
         return log_determinant - (self.log_spreads + (base.square() + math.log(2 * math.pi)) / 2).sum(-1)
 
     def log_evidence(self, seen: Observation) -> Tensor:
-        return self.log_counts + self.log_density(self.scale(seen.features) @ self.projection)
+        return self.log_counts + self.log_density(
+            self.scale(seen.features) @ self.projection / len(self.projection) ** 0.5
+        )
 
     def forward(self, seen: Observation) -> Outputs:
         log_evidence = self.log_evidence(seen)
@@ -55,7 +57,8 @@ class PostNet(FineTuned, DirichletEstimator):
 
     z is a linear map of the last features. In place of the paper's BatchNorm it starts as their principal components,
     and each flow begins with a shift and scale that start at the class's own. The first classifier is thus a Gaussian
-    one, which a few epochs can refine.
+    one, which a few epochs can refine. It takes only 50 `head_steps`: the loss rewards ratios of densities, and many
+    fast steps trade the densities themselves for those.
 
     Parameters
     ----------
@@ -65,7 +68,8 @@ class PostNet(FineTuned, DirichletEstimator):
     entropy_weight : float
     """
 
-    latent_dim: int = 16
+    head_steps: int = 50
+    latent_dim: int = 10
     flow_length: int = 6
     entropy_weight: float = 1e-5
 
@@ -85,7 +89,7 @@ class PostNet(FineTuned, DirichletEstimator):
         spread = (latent - means[labels]).square().mean().sqrt().clamp_min(1e-3)
         head = DensityHead(
             scale=scale,
-            projection=nn.Parameter(projection),
+            projection=nn.Parameter(projection * network.n_features**0.5),
             means=nn.Parameter(means),
             log_spreads=nn.Parameter(torch.full_like(means, float(spread.log()))),
             flow=RadialFlow.identity(self.flow_length, *means.shape),

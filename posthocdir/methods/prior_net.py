@@ -14,21 +14,21 @@ from ..dirichlet.losses import kl_divergence
 from ..job import Job, Reader
 from ..runtime import check_choice
 from ..students.refinable import DirichletEstimator
+from ..students.transfer import swap_tokens
 from .checks import check_positive
 from .fine_tuning import FineTuned, Objective
 from .heads import ConcentrationHead, input_spread
 
+CACHED_OUTLIERS = 2048  # whose features help to start the head
+
 
 def noisy(network: Network, batch: Batch) -> Batch:
     """Outliers made from a batch: noise as wide as the data on numbers, and tokens swapped between the rows."""
-    inputs = network.prepare(batch.inputs)
+    inputs = {key: x.cpu() for key, x in network.prepare(batch.inputs).items()}
+    mask, real = network.mask_key(inputs), network.real_positions(inputs)
     for key, x in inputs.items():
-        if network.mask is not None and key == network.mask[0]:
-            continue
-        if x.is_floating_point():
-            inputs[key] = x + input_spread(x) * torch.randn_like(x)
-        else:
-            inputs[key] = x.gather(0, torch.randint(len(x), x.shape, device=x.device))
+        if key != mask:
+            inputs[key] = x + input_spread(x) * torch.randn_like(x) if x.is_floating_point() else swap_tokens(x, real)
     return Batch(inputs)
 
 
@@ -68,26 +68,33 @@ class PriorNet(FineTuned, DirichletEstimator):
         check_positive(self.concentration, "concentration")
         check_positive(self.outlier_weight, "outlier_weight", zero=True)
 
-    def _divergence(self, alpha: Tensor, labels: Tensor | None) -> Tensor:
-        """The mean loss of rows with these labels, or of outliers."""
-        target = torch.ones_like(alpha)
-        if labels is not None:
-            target += self.concentration * F.one_hot(labels, alpha.shape[1])
-        return (kl_divergence(alpha, target) if self.divergence == "reverse" else kl_divergence(target, alpha)).mean()
+    def _loss(self, alpha: Tensor, labels: Tensor) -> Tensor:
+        """The first rows of `alpha` have these labels, and the rest are outliers."""
+        target, inside = torch.ones_like(alpha), len(labels)
+        target[:inside] += self.concentration * F.one_hot(labels, alpha.shape[1])
+        pair = (alpha, target) if self.divergence == "reverse" else (target, alpha)
+        losses = kl_divergence(*pair) / self.concentration  # at the scale of a cross-entropy, for SGD
+        return losses[:inside].mean() + self.outlier_weight * losses[inside:].mean()
 
     def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
-        head, given = ConcentrationHead.around(seen, "epistemic"), None
-        if self.outliers is not None:
-            rows = Reader(self).sample(job, self._table_checked(self.outliers), labels=False)
-            given = _endless(rows, self.batch_size)
+        head = ConcentrationHead.around(seen, "epistemic")
+        if self.outliers is None:
+            outliers = Rows(noisy(network, batch) for batch in job.rows.sample(CACHED_OUTLIERS))
+        else:
+            outliers = Reader(self).sample(job, self._table_checked(self.outliers), labels=False)
+        stream = _endless(outliers, self.batch_size)
+        cached = Batch(network.eval().observe(outliers.sample(CACHED_OUTLIERS))._replace(layers=()).columns())
 
-        def training_loss(batch: Batch) -> Tensor:
-            outside = noisy(network, batch) if given is None else next(given)
-            parts = [Batch(network.prepare(part.inputs)) for part in (batch, outside)]
+        def head_loss(seen: Observation, batch: Batch) -> Tensor:
+            picked = cached.take(torch.randint(len(cached), (len(batch),))).map(lambda x: x.to(network.device))
+            outside = Observation.from_columns(picked.inputs)
+            return self._loss(torch.cat([head.alpha(seen), head.alpha(outside)]), batch.labels)
+
+        def loss(batch: Batch) -> Tensor:
+            outside = noisy(network, batch) if self.outliers is None else next(stream)
+            parts = [Batch(network.prepare(part.inputs)).map(torch.clone) for part in (batch, outside)]
             if parts[0].shape == parts[1].shape:  # in one run, or BatchNorm would tell them apart by their batch
                 parts = [concatenate(parts)]
-            alpha = torch.cat([head.alpha(network(part.inputs)) for part in parts])
-            inside = self._divergence(alpha[: len(batch)], batch.labels)
-            return inside + self.outlier_weight * self._divergence(alpha[len(batch) :], None)
+            return self._loss(torch.cat([head.alpha(network(part.inputs)) for part in parts]), batch.labels)
 
-        return Objective(head, lambda seen, batch: self._divergence(head.alpha(seen), batch.labels), training_loss)
+        return Objective(head, head_loss, training_loss=loss, validation_loss=loss)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..adapters.network import Network, Observation
-from ..adapters.rows import Batch
+from ..adapters.rows import Batch, Rows
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs
@@ -18,6 +18,7 @@ from ..runtime import check_count
 from .checks import check_positive, check_size
 from .fine_tuning import FineTuned, Objective
 from .heads import LOGIT_PRIOR_SCALE, FeatureScale, categorical
+from .softmax import softmax_temperature
 
 
 class FourierHead(Part):
@@ -26,6 +27,7 @@ class FourierHead(Part):
     phases: Tensor
     weight: nn.Parameter  # β, (random features, classes)
     covariance_root: Tensor  # R, where R Rᵀ is the posterior covariance of each column of β
+    temperature: float
 
     def basis(self, features: Tensor) -> Tensor:
         """Φ, whose inner products approximate the RBF kernel."""
@@ -33,7 +35,7 @@ class FourierHead(Part):
         return LOGIT_PRIOR_SCALE * math.sqrt(2 / len(self.phases)) * waves
 
     @torch.no_grad()
-    def with_posterior(self, features: Iterable[Tensor]) -> "FourierHead":
+    def set_posterior(self, features: Iterable[Tensor]) -> None:
         """Set the Laplace covariance, the inverse of I + Σ p (1 − p) Φ Φᵀ with p the top probability."""
         identity = torch.eye(len(self.phases), dtype=torch.float64)
         precision = identity.clone()
@@ -43,13 +45,16 @@ class FourierHead(Part):
             precision += ((top * (1 - top) * basis).T @ basis).cpu()
         root = torch.linalg.solve_triangular(torch.linalg.cholesky(precision), identity, upper=False).T
         self.covariance_root = root.to(self.phases)
-        return self
+
+    def logits(self, features: Tensor) -> Tensor:
+        """With the mean-field correction for their variance."""
+        basis = self.basis(features)
+        variance = (basis @ self.covariance_root).square().sum(1, keepdim=True)
+        return basis @ self.weight * (1 + math.pi / 8 * variance).rsqrt()
 
     def forward(self, seen: Observation) -> Outputs:
-        basis = self.basis(seen.features)
-        variance = (basis @ self.covariance_root).square().sum(1, keepdim=True)
-        logits = basis @ self.weight * (1 + math.pi / 8 * variance).rsqrt()
-        return categorical(logits, (math.log(logits.shape[1]) - logits.logsumexp(1)).sigmoid())
+        logits = self.logits(seen.features)
+        return categorical(logits / self.temperature, (math.log(logits.shape[1]) - logits.logsumexp(1)).sigmoid())
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -57,7 +62,8 @@ class SNGP(FineTuned):
     """Liu et al. (2020): random Fourier features Φ of a spectrally normalised network, and logits g = Φᵀβ.
 
     It minimises Σ cross-entropy + ‖β‖² / 2. One more pass then gives β a Laplace posterior, and the logits are divided
-    by √(1 + π/8 · variance). The score is the Dempster-Shafer measure K / (K + Σ exp g).
+    by √(1 + π/8 · variance). The score is the Dempster-Shafer measure K / (K + Σ exp g). Labelled validation rows
+    set a temperature for the probabilities.
 
     The classes share one covariance, computed exactly instead of by a moving average, and the mean-field formula
     replaces sampling. Features are centred and scaled once, not layer-normalised, so that distance from the data is
@@ -73,7 +79,7 @@ class SNGP(FineTuned):
 
     spectral_norm: float | None = 6.0
     n_random_features: int = 1024
-    length_scale: float = 1.0
+    length_scale: float = 0.5
 
     def _check(self, data: Any) -> None:
         super()._check(data)
@@ -92,13 +98,21 @@ class SNGP(FineTuned):
             phases=2 * math.pi * torch.rand(count),
             weight=nn.Parameter(torch.zeros(count, network.n_classes)),
             covariance_root=torch.empty(0),
+            temperature=1.0,
         )
 
         def loss(seen: Observation, batch: Batch) -> Tensor:
             misfit = F.cross_entropy(head.basis(seen.features) @ head.weight, batch.labels)
             return misfit + head.weight.square().sum() / (2 * len(job.rows))
 
+        def features_of(rows: Rows) -> Iterable[Tensor]:
+            return (network.observe([batch]).features.to(network.device) for batch in rows)
+
         def finish() -> nn.Module:
-            return head.with_posterior(network.observe([batch]).features.to(network.device) for batch in job.rows)
+            head.set_posterior(features_of(job.rows))
+            if (held_labels := job.calibration_labels) is not None:
+                logits = torch.cat([head.logits(features).detach().cpu() for features in features_of(job.held)])
+                head.temperature = softmax_temperature(logits, held_labels)
+            return head
 
         return Objective(head, loss, finish=finish)
