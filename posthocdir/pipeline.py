@@ -34,6 +34,8 @@ class Pipeline(sklearn.pipeline.Pipeline):
     Data is ``X`` or an ``(X, y)`` pair. Transformers are not saved or exported: use pickle for a whole pipeline.
     """
 
+    steps: list[tuple[str, Any]]
+
     def _transformed(self, data: Any) -> Any:
         if data is None or len(self.steps) == 1:
             return data

@@ -4,10 +4,12 @@ The corruptions are in the style of Hendrycks and Dietterich's CIFAR-C, with the
 pixels of a 32-pixel image, and grow with the image. The caller clips the result.
 """
 
+import io
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -141,8 +143,14 @@ def pixelate(x: Tensor, share: float) -> Tensor:
 
 
 def jpeg(x: Tensor, quality: float) -> Tensor:
-    encoded = (255 * (x if x.shape[1] == 3 else _planes(x))).round().byte().cpu().contiguous()
-    return _vision().jpeg(encoded, int(quality)).reshape(x.shape).to(x) / 255
+    """Through Pillow, since torchvision has deprecated its codecs."""
+    pillow, decoded = require("PIL.Image", "report"), []
+    pictures = x.permute(0, 2, 3, 1) if x.shape[1] == 3 else x.flatten(0, 1)
+    for picture in (255 * pictures).round().byte().numpy(force=True):
+        pillow.fromarray(picture).save(file := io.BytesIO(), "jpeg", quality=int(quality))
+        decoded.append(np.asarray(pillow.open(file)))
+    result = torch.from_numpy(np.stack(decoded)).to(x) / 255
+    return result.permute(0, 3, 1, 2) if x.shape[1] == 3 else result.reshape(x.shape)
 
 
 # name: the change, and its argument at severities 1 to 5

@@ -75,7 +75,7 @@ def _changed_sets(block: Block) -> dict[str, tuple[Block, Block]]:
     sets = {f"on {short(name)}": (block["test"], other) for name, other in block["domains"].items()}
     for name, steps in block["shifts"].items():
         clean = next(step for step in steps if not step["severity"])
-        sets |= {f"under {short(name)} at {s['severity']:g}": (clean, s) for s in steps if s is not clean}
+        sets |= {f"under {short(name)} at severity {s['severity']:g}": (clean, s) for s in steps if s is not clean}
     return sets
 
 
@@ -113,13 +113,18 @@ def _decisions(ours: Block) -> list[Finding]:
     return found
 
 
-def _leader(topic: str, what: str, numbers: Block, value: Callable[[Block], float], sign: int = 1) -> Finding:
-    values = {name: value(block) for name, block in numbers["estimators"].items()}
+def _leader(topic: str, what: str, numbers: Block, value: Callable[[Block], float] | str, sign: int = 1) -> Finding:
+    """`value` is a function of an estimator's block, or the name of a test metric, which may have an interval."""
+    blocks, read = numbers["estimators"], value if callable(value) else lambda block: block["test"][value]
+    values = {name: read(block) for name, block in blocks.items()}
     first, second = sorted(values, key=lambda name: -sign * values[name])[:2]
-    tied = f"{values[first]:.3f}" == f"{values[second]:.3f}"
-    verdict = f"{short(first)} and {short(second)} are level." if tied else f"{short(first)} leads."
-    figures = f"{values[first]:.3f}" if tied else f"{values[first]:.3f}, then {values[second]:.3f} for {short(second)}"
-    return Finding(topic, verdict, f"{what} is {figures}. The softmax has {value(numbers['softmax']):.3f}.")
+    ends = None if callable(value) else blocks[first]["test"]["intervals"].get(value)
+    if abs(values[first] - values[second]) < 0.001 or (ends and ends[0] <= values[second] <= ends[1]):
+        verdict = "No clear leader."
+    else:
+        verdict = f"{short(first)} leads."
+    figures = f"{values[first]:.3f} for {short(first)}, then {values[second]:.3f} for {short(second)}"
+    return Finding(topic, verdict, f"{what} is {figures}. The softmax has {read(numbers['softmax']):.3f}.")
 
 
 def _mean_of(blocks: list[Block], name: str) -> float:
@@ -134,9 +139,9 @@ def _comparison(numbers: Block) -> list[Finding]:
         return _mean_of([changed for _, changed in _changed_sets(block).values()], "brier")
 
     found = [
-        _leader("Accuracy", "Accuracy", numbers, lambda block: block["test"]["accuracy"]),
-        _leader("Calibration", "ECE", numbers, lambda block: block["test"]["ece"], -1),
-        _leader("Abstaining", "The risk-coverage area", numbers, lambda block: block["test"]["aurc"], -1),
+        _leader("Accuracy", "Accuracy", numbers, "accuracy"),
+        _leader("Calibration", "ECE", numbers, "ece", -1),
+        _leader("Abstaining", "The risk-coverage area", numbers, "aurc", -1),
     ]
     if numbers["softmax"]["ood"]:
         found.insert(2, _leader("Unfamiliar inputs", "Mean AUROC", numbers, mean_auroc))

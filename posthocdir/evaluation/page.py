@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ from .outcomes import Record, Study
 from .tables import Table
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b")
+SET_COLOURS = (*COLOURS[1:], COLOURS[0])  # so that the first set does not look like the first estimator
 GREY = "#7a7a7a"
 LOOK = {
     "svg.fonttype": "none",
@@ -72,11 +74,19 @@ def _data_uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def _compact(svg: bytes) -> bytes:
+    """Coordinates to a hundredth of a point, and no indentation."""
+    rounded = re.sub(rb' [dxy]="[^"]*"', lambda found: re.sub(rb"(\.\d\d)\d+", rb"\1", found[0]), svg)
+    return re.sub(rb" *\n *", b" ", rounded)
+
+
 def _figure(caption: str, draw: Callable[..., Any]) -> Figure:
     figure, buffer = require("matplotlib.figure", "report").Figure((3.3, 2.6)), io.BytesIO()
     draw(ax=(ax := figure.add_axes((0.19, 0.17, 0.77, 0.8))))
     figure.savefig(buffer, format="svg", dpi=160, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return Figure(_data_uri("svg+xml", buffer.getvalue()), caption, f"Plot of {ax.get_ylabel()} by {ax.get_xlabel()}")
+    return Figure(
+        _data_uri("svg+xml", _compact(buffer.getvalue())), caption, f"Plot of {ax.get_ylabel()} by {ax.get_xlabel()}"
+    )
 
 
 def _thumbnail(image: np.ndarray, caption: str) -> Figure:
@@ -96,11 +106,11 @@ class _Layout:
         self.tests = [block["test"] for block in self.blocks]
 
     def overlay(self, caption: str, plot: Callable[..., Any], arguments: Sequence[tuple]) -> Figure:
-        """One call of `plot` for each record, with the first on top."""
+        """One call of `plot` for each record, with the first on top of the other estimators, and dashes over all."""
 
         def draw(ax: Any) -> None:
             for key, given in reversed(list(zip(self.legend, arguments, strict=True))):
-                plot(*given, ax=ax, color=key.colour, linestyle="--" if key.dashed else "-")
+                plot(*given, ax=ax, color=key.colour, linestyle="--" if key.dashed else "-", zorder=2 + key.dashed)
 
         return _figure(caption, draw)
 
@@ -112,22 +122,26 @@ class _Layout:
             self.overlay("Risk against coverage. Lower is better.", plots.plot_risk_coverage, ranked),
         ]
         wanted = ("mean_confidence", "mean_entropy", "ece_equal_mass", "error_auprc", "alc", "flagged")
+        errors = Table("Errors at coverage", self.names, [])
         table = tables.by_metric(
             self.names, self.tests, (*wanted, "set_coverage", "set_size", "answered", "answer_error")
         )
         for share in self.tests[0]["error_at_coverage"]:
             cells = [tables.Cell(f"{test['error_at_coverage'][share]:.1%}") for test in self.tests]
-            table.rows.append((f"Error, answering {float(share):.0%} ↓", cells))
+            errors.rows.append((f"{float(share):.0%}", cells))
+        errors.rows.append(("100%", [tables.Cell(f"{1 - test['accuracy']:.1%}") for test in self.tests]))
         text = (
             "A calibrated model is right on 80% of the rows where it says 80%. One that knows its mistakes gets better "
             f"as it declines its most uncertain rows, ranked here by the measure “{self.records[0].error_measure}”."
         )
-        panel = Panel(legend=self.legend, figures=figures, folded=[("More figures on the test rows", table)])
+        panel = Panel(legend=self.legend, figures=figures, tables=[errors], folded=[("More metrics", table)])
         return Section("Calibration and abstaining", text, [panel])
 
     def histogram(self, record: Record, name: str) -> Figure:
         scores = dict(enumerate(outcomes[record.measure] for outcomes in (record.test, *record.ood.values())))
-        draw = partial(plots.plot_histograms, scores, threshold=record.threshold, colors=(GREY, *COLOURS), legend=False)
+        draw = partial(
+            plots.plot_histograms, scores, threshold=record.threshold, colors=(GREY, *SET_COLOURS), legend=False
+        )
         note = "" if record.threshold is None else " Rows right of the dashed line are flagged."
         return _figure(f"{name}.{note}", draw)
 
@@ -136,11 +150,11 @@ class _Layout:
         text = (
             f"Inputs unlike the training data should rank high by the measure “{self.records[0].measure}” (for the "
             f"softmax, “{self.study.softmax.measure}”). AUROC is the chance that one outranks a test row. FPR95 is "
-            "the share of test rows flagged when 95% of them are caught."
+            "the share of test rows that raise a false alarm when 95% of those inputs are caught."
         )
         section = Section("Unfamiliar inputs", text)
         if sets:
-            legend = [Key("test rows", GREY), *map(Key, map(short, sets), COLOURS)]
+            legend = [Key("test rows", GREY), *map(Key, map(short, sets), SET_COLOURS)]
             section.panels.append(Panel(legend=legend, figures=list(map(self.histogram, self.records, self.names))))
         for name in sets:
             pairs = [(record.test[record.measure], record.ood[name][record.measure]) for record in self.records]
@@ -157,17 +171,17 @@ class _Layout:
 
     def shift_panel(self, title: str, unit: str, series: list[list[Block]]) -> Panel:
         severities, figures = [step["severity"] for step in series[0]], []
+        legible = unit.isascii() and unit.isprintable() and len(unit) <= 40  # any other unit goes in the caption
         for metric, label in SHIFT_PLOTS.items():
-            # a unit that the user wrote goes in the caption, where any script is legible
-            plot = partial(plots.plot_shift, metric=label, unit=short(unit) if unit.isascii() else "severity")
+            plot = partial(plots.plot_shift, metric=label, unit=unit if legible else "severity")
             values = [(severities, [step[metric] for step in steps]) for steps in series]
-            figures.append(self.overlay("" if unit.isascii() else f"Severity is in {short(unit)}.", plot, values))
+            figures.append(self.overlay("" if legible else f"Severity is in {short(unit)}.", plot, values))
         rows = [
             (f"{step['severity']:g}: {name}", step)
             for steps in zip(*series, strict=True)
             for name, step in zip(self.names, steps, strict=True)
         ]
-        folded = [("Figures", tables.by_block(short(unit), rows, tables.UNDER_SHIFT))]
+        folded = [("All metrics, by severity", tables.by_block(short(unit), rows, tables.UNDER_SHIFT))]
         return Panel(title, legend=self.legend, figures=figures, folded=folded)
 
     def corruptions_panel(self, names: list[str]) -> Panel:

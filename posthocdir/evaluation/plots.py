@@ -106,7 +106,8 @@ def plot_histograms(
         ax.axvline(threshold, color="0.2", linewidth=1, linestyle="--", label="threshold")
     ax.set(xlabel="score", ylabel="share of rows")
     if legend:
-        ax.legend(frameon=False)
+        ax.set_ylim(0, (1.15 + 0.1 * len(sets)) * ax.dataLim.ymax)
+        ax.legend(frameon=False, loc="upper left")
     return ax
 
 
@@ -193,7 +194,10 @@ def plot_per_class(
     ]
     ax = new_axes(ax, (4.8, 0.25 * len(cells) + 0.4))
     box = require("matplotlib.transforms", "report").Bbox.unit()
-    ax.table(cells, colLabels=["class", "rows", "accuracy", "confidence"], colLoc="right", edges="horizontal", bbox=box)
+    titles, widths = ["class", "rows", "accuracy", "confidence"], [0.37, 0.17, 0.21, 0.25]
+    table = ax.table(cells, colLabels=titles, colWidths=widths, colLoc="right", edges="horizontal", bbox=box)
+    table.auto_set_font_size(False)  # or one long name shrinks every cell
+    table.set_fontsize(9)
     ax.set_axis_off()
     return ax
 

@@ -58,8 +58,10 @@ def plot_simplex(
     if alpha is not None:
         points = _grid()
         log_density = np.log(points) @ (alpha - 1)
-        shade, levels = log_density - log_density.max(), np.linspace(-DEPTH, 1e-9, 2 * DEPTH + 1)
-        ax.tricontourf(*(points @ CORNERS).T, shade, levels, cmap="Blues", vmax=1.5)
+        shade = (log_density - log_density.max()).clip(-10 * DEPTH)
+        levels = np.linspace(-DEPTH, 1e-9, 2 * DEPTH + 1)
+        across, up = (points @ CORNERS).T
+        ax.tricontourf(across, up, shade, levels, cmap="Blues", vmax=1.5)
         ax.plot(*(alpha / alpha.sum() @ CORNERS), "+", color="#08306b", markersize=9, label="Dirichlet", zorder=4)
     looks: dict[str, dict[str, Any]] = {
         "flow": {"s": 6, "color": "#e69f00", "alpha": 0.6, "linewidths": 0},
@@ -72,5 +74,5 @@ def plot_simplex(
         ax.text(left, up + (0.03 if up else -0.03), plain(name), ha="center", va="bottom" if up else "top")
     ax.set(xlim=(-0.08, 1.08), ylim=(-0.1, 0.96), aspect="equal")
     ax.set_axis_off()
-    ax.legend(frameon=False, loc="upper right")
+    ax.legend(frameon=False, loc="upper right", bbox_to_anchor=(1.03, 0.92), handletextpad=0.2, fontsize="small")
     return ax
