@@ -189,6 +189,14 @@ def test_defaults_keep_accuracy_and_find_unseen_digits(name):
     assert uq.score_ood(digits.test[0], digits.unseen).auroc > 0.8
 
 
+@pytest.mark.parametrize("name", ["BeliefMatching", "Evidential", "PostNet", "PriorNet"])
+def test_dirichlet_methods_score_by_any_dirichlet_measure(name):
+    uq, x = fitted(name), small()[3]
+    result = uq.predict_uncertainty(x)
+    np.testing.assert_allclose(result.probs, result.alpha / result.alpha.sum(1, keepdims=True), rtol=1e-5)
+    assert uq.score_ood(x, x, measure="differential_entropy").auroc == pytest.approx(0.5)
+
+
 def test_import_loads_no_heavy_dependency():
     code = "import sys, posthocdir.methods; print([m for m in ('pyro', 'gpytorch', 'laplace') if m in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "[]"

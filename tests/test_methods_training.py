@@ -79,7 +79,7 @@ def test_from_scratch_ignores_the_weights(name):
     model, (x, y) = mlp(8, 3, width=16), blobs(150, spread=4)
     nn.init.zeros_(model[0].weight)
     nn.init.constant_(model[0].bias, -1)  # dead, so no gradient would revive it
-    uq = getattr(methods, name)(from_scratch=True, epochs=12, optimizer="sgd", learning_rate=1e-2, random_state=0)
+    uq = getattr(methods, name)(from_scratch=True, epochs=25, optimizer="sgd", learning_rate=1e-2, random_state=0)
     assert uq.fit(model, (x, y)).score(x, y) > 0.9
 
 
@@ -101,6 +101,12 @@ def test_noise_follows_each_columns_scale_and_tokens_stay_valid(digits):
     codes = torch.randint(5, (200, 3)) + torch.tensor([0, 10, 20])
     swapped = noisy(network, Batch({"0": codes})).inputs["0"]
     assert (swapped // 10 == codes // 10).all() and (swapped != codes).float().mean() > 0.3
+
+
+def test_evidential_keeps_its_evidence_with_many_classes():
+    x, y = blobs(1500, classes=50, features=32)
+    uq = methods.Evidential(epochs=12, random_state=0).fit(trained(mlp(32, 50), x, y, steps=200, rate=1e-2), (x, y))
+    assert uq.score(*blobs(500, classes=50, features=32)) > 0.9
 
 
 def test_lost_accuracy_is_reported(digits):

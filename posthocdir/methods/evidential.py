@@ -34,29 +34,32 @@ class Evidential(FineTuned, DirichletEstimator):
 
     It minimises the expected squared error E‖y − λ‖² plus a KL term that removes evidence from the wrong classes.
     The evidence is an exponential, not the paper's ReLU, which gives no gradient to a row with no evidence and keeps
-    probabilities far from 1.
+    probabilities far from 1. The head starts without the KL term, and so takes only 50 `head_steps`.
 
     Parameters
     ----------
-    kl_weight : float
-        The weight of the KL term. With `from_scratch` it is reached over ten epochs, as in the paper. A trained
-        network is past the early collapse that this guards against, so fine-tuning starts at the full weight.
+    kl_weight : float or None
+        The weight of the KL term, which rises to this from 0 over ten epochs. None is 1 / (K − 1), an average over
+        the wrong classes. The paper's 1 outweighs the squared error when classes are many, and no evidence is left.
     """
 
-    kl_weight: float = 1.0
+    head_steps: int = 50
+    kl_weight: float | None = None
 
     def _check(self, data: Any) -> None:
         super()._check(data)
-        check_positive(self.kl_weight, "kl_weight", zero=True)
+        if self.kl_weight is not None:
+            check_positive(self.kl_weight, "kl_weight", zero=True)
 
     def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
         head = ConcentrationHead.around(seen, "vacuity", prior=1.0)
+        weight = 1 / (network.n_classes - 1) if self.kl_weight is None else self.kl_weight
         steps, ramp = count(), ANNEALING_EPOCHS * job.rows.batches_per_epoch(self.batch_size)
 
-        def loss(seen: Observation, batch: Batch, share: float = 1.0) -> Tensor:
-            return evidential_loss(head.alpha(seen), batch.labels, share * self.kl_weight)
+        def loss(seen: Observation, batch: Batch, share: float = 0.0) -> Tensor:
+            return evidential_loss(head.alpha(seen), batch.labels, share * weight)
 
         def annealed(batch: Batch) -> Tensor:
             return loss(network(batch.inputs), batch, min(next(steps) / ramp, 1))
 
-        return Objective(head, loss, annealed if self.from_scratch else None)
+        return Objective(head, loss, annealed, lambda batch: loss(network(batch.map(torch.clone).inputs), batch, 1.0))

@@ -178,8 +178,8 @@ class FineTuned(Scheduled):
         if bound is not None:
             bound.project(exact=True)
 
-    def _set_threshold(self, job: Job) -> Arrays:
-        held = super()._set_threshold(job)
+    def _fit_job(self, job: Job) -> Arrays:
+        held = super()._fit_job(job)
         if job.held.labelled:
             labels = job.held.labels.numpy()
             before = job.held_seen.logits.argmax(1).numpy() == labels
@@ -190,6 +190,6 @@ class FineTuned(Scheduled):
                     f"{type(self).__name__} is right on {after.mean():.0%} of the held-out rows, and the model on "
                     f"{before.mean():.0%}. Pass more epochs or another learning_rate"
                     f"{'' if self.spectral_norm is None else ', or a larger spectral_norm'}.",
-                    stacklevel=4,
+                    stacklevel=3,
                 )
         return held

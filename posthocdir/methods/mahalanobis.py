@@ -61,8 +61,8 @@ class Mahalanobis(UncertaintyEstimator):
     Parameters
     ----------
     normalize : bool
-        Scale φ to unit length first, and estimate from at most 20,000 rows. Unseen classes tend to have short
-        features, which lie close to every mean. False is the paper's score, from all rows.
+        Scale φ to unit length first, as `KNN` does, so that long features do not pass for unfamiliar ones. The
+        estimates then use at most 20,000 rows. False is the paper's score, from all rows.
     ridge : float
         Added to the diagonal of Σ, as a share of its mean, so that dead features give finite scores.
     """

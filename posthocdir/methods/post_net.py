@@ -22,6 +22,8 @@ from .fine_tuning import FineTuned, Objective
 from .heads import FeatureScale, bounded_exp, class_means
 from .radial import RadialFlow
 
+LATENT_RANGE = (4, 32)
+
 
 class DensityHead(Part):
     scale: FeatureScale
@@ -62,25 +64,29 @@ class PostNet(FineTuned, DirichletEstimator):
 
     Parameters
     ----------
-    latent_dim : int
-        At most the number of features are used.
+    latent_dim : int or None
+        None is classes − 1, the dimension that the class means span, kept between 4 and 32. It is never more than
+        the number of features.
     flow_length : int
     entropy_weight : float
     """
 
     head_steps: int = 50
-    latent_dim: int = 10
+    latent_dim: int | None = None
     flow_length: int = 6
     entropy_weight: float = 1e-5
 
     def _check(self, data: Any) -> None:
         super()._check(data)
-        check_count(self.latent_dim, "latent_dim")
+        if self.latent_dim is not None:
+            check_count(self.latent_dim, "latent_dim")
         check_count(self.flow_length, "flow_length")
         check_positive(self.entropy_weight, "entropy_weight", zero=True)
 
     def _objective(self, job: Job, network: Network, seen: Observation, labels: Tensor) -> Objective:
-        scale, width = FeatureScale.of(seen.features), min(self.latent_dim, network.n_features)
+        fewest, most = LATENT_RANGE
+        width = min(self.latent_dim or min(max(network.n_classes - 1, fewest), most), network.n_features)
+        scale = FeatureScale.of(seen.features)
         features = scale(seen.features)
         directions = torch.pca_lowrank(features, min(width, len(features)), center=False)[2]
         projection = F.pad(directions, (0, width - directions.shape[1]))
