@@ -7,6 +7,7 @@ from . import methods, students, teachers
 from .adapters.batches import Signature
 from .adapters.models import TableNetwork
 from .adapters.network import Network
+from .distiller import DirichletDistiller
 from .persistence import load_estimator
 from .readout import Readout
 from .runtime import isolated
@@ -14,7 +15,16 @@ from .runtime import isolated
 # The only classes that a file can name. Their names and fields are part of the file format.
 CLASSES = {
     cls.__name__: cls
-    for cls in (Network, Readout, Signature, TableNetwork, *students.SAVED, *teachers.SAVED, *methods.SAVED)
+    for cls in (
+        DirichletDistiller,
+        Network,
+        Readout,
+        Signature,
+        TableNetwork,
+        *students.SAVED,
+        *teachers.SAVED,
+        *methods.SAVED,
+    )
 }
 
 

@@ -163,7 +163,7 @@ class ModelInfo:
     linear_head : bool
         Whether that module's weights reproduce the model's output.
     support_layers : tuple of str
-        The inner modules whose activations are watched.
+        The inner modules whose activations are watched. ``"<input>"`` is the first input itself.
     mask : str or None
         The input that masks padding: a keyword, or a position.
     """

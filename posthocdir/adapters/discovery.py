@@ -1,5 +1,6 @@
 """Working out a model's conventions from real forward passes on a few rows."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from itertools import chain
@@ -14,7 +15,7 @@ from .network import Network, check_inputs, check_logits
 from .outputs import OUTPUT_KINDS, from_logits, recognise
 from .padding import Inputs, find_mask, longer_versions
 from .rows import Batch
-from .taps import POOLED_WIDTH, Tap
+from .taps import INPUT, POOLED_WIDTH, Tap
 from .trace import Call, Trace, trace, weight_matrix
 
 PROBE_ROWS = 7
@@ -80,7 +81,7 @@ class Probe:
             return None
         style = "last" if call.channels_last else "first"
         if grid and style == "first" and x.ndim == 4 and min(x.shape[2:]) >= 4 and 4 * x.shape[1] <= POOLED_WIDTH:
-            style = "grid"
+            style = "grid2"
         length = x.shape[1 if style == "last" else 2] if x.ndim == 3 else None
         return call.name, side, style, self.mask is not None and length == self.inputs[self.mask[0]].shape[1]
 
@@ -176,20 +177,31 @@ def _find_layers(probe: Probe, head: Reading | None) -> list[Reading]:
     order = list(calls)[: list(calls).index(head[0]) + (head[1] == "output")]
     inner = [calls[name] for name in order if 0 < calls[name].depth <= end]
     readings = _steady(probe, [reading for call in inner if (reading := probe.reading(call, "output", grid=True))])
-    blocks: dict[int, Reading] = {}
+    found: list[Reading] = []
     for level in sorted({calls[reading[0]].level for reading in readings}):
-        blocks = {}
+        blocks: dict[int, Reading] = {}
         for reading in [reading for reading in readings if calls[reading[0]].level <= level]:
             depth = calls[reading[0]].depth
             # the last word before the next weights, but not once a map has been flattened
             if depth not in blocks or _rank(calls[reading[0]]) >= _rank(calls[blocks[depth][0]]):
                 blocks[depth] = reading
-        if len(blocks) >= SUPPORT_LAYERS:
+        found = [reading for reading in blocks.values() if not probe.close(probe.read(reading), features)]
+        if len(found) >= SUPPORT_LAYERS:
             break
-    found = [reading for reading in blocks.values() if not probe.close(probe.read(reading), features)]
     if len(found) <= SUPPORT_LAYERS:
         return found
-    return [found[round(len(found) * (i + 1) / SUPPORT_LAYERS) - 1] for i in range(SUPPORT_LAYERS)]
+    return [found[math.ceil(len(found) * (i + 1) / SUPPORT_LAYERS) - 1] for i in range(SUPPORT_LAYERS)]
+
+
+def _input_reading(probe: Probe) -> list[Reading]:
+    """How to watch the first input, if it is an image or a vector of fixed length."""
+    x = next(iter(probe.inputs.values()))
+    if x.is_floating_point() and x.ndim == 4 and x.shape[1] <= 16:
+        side = min(x.shape[2:]) // math.ceil(min(x.shape[2:]) * math.sqrt(x.shape[1] / POOLED_WIDTH))
+        return [(INPUT, "output", f"grid{side}", False)]
+    if x.is_floating_point() and x.ndim == 2 and not probe.attempt(next(longer_versions(probe.inputs, probe.mask))):
+        return [(INPUT, "output", "flat", False)]
+    return []
 
 
 def _rank(call: Call) -> int:
@@ -199,12 +211,13 @@ def _rank(call: Call) -> int:
 
 def _named_layers(probe: Probe, names: Sequence[str]) -> list[Reading]:
     readings = []
-    for name in [names] if isinstance(names, str) else names:
+    names = [names] if isinstance(names, str) else names
+    for name in [name for name in names if name != INPUT]:
         reading = probe.reading(probe.call_named(name, "support_layers="), "output", grid=True)
         if reading is None:
             raise ValueError(f"support_layers= names {name!r}, whose output has no rows on its first axis. Omit it.")
         readings.append(reading)
-    return readings
+    return [*(_input_reading(probe) if INPUT in names else []), *readings]
 
 
 def inspect_model(
@@ -221,13 +234,16 @@ def inspect_model(
     check_choice(output, "output", (None, *OUTPUT_KINDS))
     probe = Probe(model, {key: value[:PROBE_ROWS] for key, value in inputs.items()})
     features, output, scale = _find_head(probe, head, output)
-    layers = _find_layers(probe, features) if support_layers is None else _named_layers(probe, support_layers)
+    if support_layers is None:
+        layers = [*_input_reading(probe), *_find_layers(probe, features)]
+    else:
+        layers = _named_layers(probe, support_layers)
     taps = {f"layer{i}": list(reading) for i, reading in enumerate(layers)}
     n_classes = max(probe.trace.scores.shape[1], 2)
     if features is None:
         why = "is TorchScript, which takes no hooks" if isinstance(model, torch.jit.ScriptModule) else "has no layers"
         warnings.warn(
-            f"The model {why}, so only its logits are used. Distances between features are lost, and unfamiliar "
+            f"The model {why}, so only its inputs and logits are used. Distances between features are lost, and unfamiliar "
             "inputs will be caught less often. Pass an ordinary nn.Module to have them.",
             stacklevel=2,
         )

@@ -15,7 +15,7 @@ from .labels import encode_labels
 from .models import private_copy
 from .outputs import as_logits, output_tensor
 from .rows import Batch
-from .taps import CAPTURE, Tap, remove_taps
+from .taps import CAPTURE, INPUT, Tap, remove_taps
 
 
 class Observation(NamedTuple):
@@ -23,7 +23,7 @@ class Observation(NamedTuple):
 
     logits: Tensor  # (rows, classes)
     features: Tensor  # (rows, features), the input of the head
-    layers: tuple[Tensor, ...]  # pooled inner activations, each (rows, width)
+    layers: tuple[Tensor, ...]  # the pooled input and inner activations, each (rows, width)
     scale: Tensor  # (rows,), root mean square of the floating-point inputs
 
     def columns(self) -> dict[str, Tensor]:
@@ -82,8 +82,12 @@ class Network(Part):
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self.layer_slots = [slot for slot in self.taps if slot.startswith("layer")]
+        self.input_tap: Tap | None = None
         for slot, (name, *reading) in self.taps.items():
-            self.model.get_submodule(name).register_forward_hook(Tap(slot, *reading))
+            if name == INPUT:
+                self.input_tap = Tap(slot, *reading)
+            else:
+                self.model.get_submodule(name).register_forward_hook(Tap(slot, *reading))
         tensors = list(chain(self.model.parameters(), self.model.buffers()))
         weight = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         # follows `to`, so that no call walks the model for its device and type
@@ -177,23 +181,31 @@ class Network(Part):
             return {key.strip("[]"): value for key, value in inputs.items()}
         return tuple(inputs.values()) if len(inputs) > 1 else next(iter(inputs.values()))
 
-    def real_positions(self, inputs: dict[str, Tensor]) -> Tensor | None:
-        """The padding mask, true where a position is real."""
+    def mask_key(self, inputs: dict[str, Tensor]) -> str | None:
+        """Which of `inputs` is the padding mask, whether it came by position or by keyword."""
         if self.mask is None:
             return None
-        key, position, keep = self.mask
-        names = self.signature.names
-        found = [name for name in (key, str(position), *names[position : position + 1]) if name in inputs]
-        return inputs[found[0]] == keep if found else None
+        key, position, _ = self.mask
+        names = (key, str(position), *self.signature.names[position : position + 1])
+        found = [name for name in names if name in inputs]
+        return found[0] if found else None
+
+    def real_positions(self, inputs: dict[str, Tensor]) -> Tensor | None:
+        """The padding mask, true where a position is real."""
+        key = self.mask_key(inputs)
+        return None if key is None or self.mask is None else inputs[key] == self.mask[2]
 
     def forward(self, inputs: dict[str, Tensor]) -> Observation:
         """Run the model once. Gradients flow if they are enabled."""
         inputs = self.prepare(inputs)
-        floats = [x.reshape(x.shape[0], -1) for x in inputs.values() if x.is_floating_point()]
+        floats = [x for x in inputs.values() if x.is_floating_point()]
         values: dict[str, Tensor] = {}
         if floats:  # before the model runs, since it may change its input in place
-            flat = floats[0] if len(floats) == 1 else torch.cat(floats, 1)
+            rows = [x.reshape(x.shape[0], -1) for x in floats]
+            flat = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
             values["scale"] = torch.linalg.vector_norm(flat.detach().float(), dim=1) * flat.shape[1] ** -0.5
+            if self.input_tap is not None:
+                values[self.input_tap.slot] = self.input_tap.read(None, floats[0].detach(), None)
         CAPTURE.values, CAPTURE.mask = values, self.real_positions(inputs)
         try:
             output = call(self.model, inputs, self.takes_dict)

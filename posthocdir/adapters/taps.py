@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+INPUT = "<input>"  # stands for the model's first input among the names of modules
 POOLED_WIDTH = 512  # the most values kept from an inner layer
 
 
@@ -31,14 +32,14 @@ def first_tensor(value: Any) -> Tensor | None:
 def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
     """One vector per row.
 
-    `style` is "flat" for every value, "first" or "last" for a mean over all but that channel axis, or "grid" for
-    the means of an image's four quarters.
+    `style` is "flat" for every value, "first" or "last" for a mean over all but that channel axis, or "grid2", say, for
+    the means of an image's 2 × 2 cells.
     """
     x = x.float()
     if x.ndim == 2 or style == "flat":
         return x.flatten(1)
-    if style == "grid":
-        return F.avg_pool2d(x, (x.shape[2] // 2, x.shape[3] // 2)).flatten(1)
+    if style.startswith("grid"):
+        return F.adaptive_avg_pool2d(x, int(style[4:])).flatten(1)
     x = x.flatten(2) if style == "first" else x.flatten(1, -2).mT
     if mask is None:
         return x.mean(2)

@@ -87,10 +87,24 @@ def differential_entropy(alpha: Tensor) -> Tensor:
     return (g(wide, 1).sum(-1) - g(wide.sum(-1), alpha.shape[-1])).to(alpha.dtype)
 
 
-def summarise(alpha: Tensor) -> dict[str, Tensor]:
+def epistemic_with_prior(alpha: Tensor) -> Tensor:
+    """`epistemic_uncertainty` in a tenth of the operations, for α whose smaller entries sum to 0.01 or more.
+
+    There h(α₀) − h(α_top) needs no care, and float64's digamma is accurate until h has levelled off. Graphs for
+    export, and devices without float64, take the series.
+    """
+    if torch.compiler.is_compiling() or alpha.device.type == "mps":
+        return epistemic_uncertainty(alpha)
+    precision = alpha.sum(-1, keepdim=True)
+    x = torch.cat([alpha, precision], -1).double().clamp_max(1e7)
+    h = x * ((x + 1).digamma() - x.log())
+    return (h.sum(-1) - 2 * h[..., -1]).to(alpha.dtype) / precision[..., 0]
+
+
+def summarise(alpha: Tensor, has_prior: bool = False) -> dict[str, Tensor]:
     """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information."""
-    probs = alpha / alpha.sum(-1, keepdim=True)
-    return {"alpha": alpha, **decomposition(probs, epistemic_uncertainty(alpha))}
+    epistemic = epistemic_with_prior(alpha) if has_prior else epistemic_uncertainty(alpha)
+    return {"alpha": alpha, **decomposition(alpha / alpha.sum(-1, keepdim=True), epistemic)}
 
 
 def summarise_samples(logits: Tensor) -> dict[str, Tensor]:

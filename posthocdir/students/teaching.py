@@ -25,6 +25,11 @@ def check_teacher(teacher: Any, data: Any) -> None:
         raise TypeError(f"teacher={teacher!r} is not a teacher. Pass Laplace(), or an object with sample_logits(x).")
 
 
+def is_ready(teacher: Any) -> bool:
+    """Whether the teacher can be queried as it is."""
+    return not isinstance(teacher, Teacher) or teacher.__sklearn_is_fitted__()
+
+
 def teacher_keeps(teacher: Any) -> str:
     """What `fit` must keep of the data for this teacher."""
     teacher = Laplace() if teacher is None else teacher

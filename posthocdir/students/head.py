@@ -1,0 +1,120 @@
+"""The default student, which leaves the network frozen and learns only how much evidence each row has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sklearn.base import BaseEstimator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..adapters.network import Observation
+from ..adapters.rows import Batch, Rows
+from ..job import Job
+from ..parts import Part
+from ..readout import Readout
+from ..runtime import check_choice, check_count, progress
+from ..training import Schedule, train
+from .dirichlet_head import fit_dirichlet_head
+from .targets import LOSSES, lesson, matching_log_evidence, regulariser
+from .transfer import perturbed_rows
+
+TOP_CLASSES = 5
+WIDTH = 64
+MAX_VALUES = 2**22  # rows × classes
+
+
+class EvidenceNetwork(Part):
+    """ln e from the last features and the top log-probabilities, by one hidden layer."""
+
+    hidden_weight: Tensor
+    hidden_bias: Tensor
+    output_weight: Tensor
+    output_bias: Tensor
+
+    @staticmethod
+    def inputs(seen: Observation) -> Tensor:
+        top = seen.logits.log_softmax(1).topk(min(TOP_CLASSES, seen.logits.shape[1])).values
+        return torch.cat([seen.features, top], 1)
+
+    def forward(self, seen: Observation) -> tuple[Tensor, Tensor]:
+        hidden = F.linear(self.inputs(seen), self.hidden_weight, self.hidden_bias).relu()
+        return seen.logits, F.linear(hidden, self.output_weight, self.output_bias)
+
+
+def fit_evidence(seen: Observation, target: Tensor, loss: str, schedule: Schedule) -> EvidenceNetwork:
+    """Train on standardised inputs and outputs, then fold both scalings into the weights."""
+    x, logits = EvidenceNetwork.inputs(seen), seen.logits
+    centre, spread = 4.0, 2.0
+    if loss == "mutual_information":
+        pieces = zip(logits.softmax(1).split(1024), target.split(1024), strict=True)
+        target = torch.cat([matching_log_evidence(probs, information) for probs, information in pieces])
+        centre, spread, logits = float(target.median()), float(target.std(correction=0)), logits[:, :0]
+    mean, variance = x.mean(0), x.var(0, correction=0)
+    features = seen.features.shape[1]
+    variance[:features] += variance[:features].mean()  # a nearly dead unit must not be amplified
+    scale = variance.sqrt().clamp_min(1e-6)
+    hidden, output = nn.Linear(x.shape[1], WIDTH), nn.Linear(WIDTH, 1)
+    network = nn.Sequential(hidden, nn.ReLU(), output)
+
+    def objective(batch: Batch) -> Tensor:
+        log_evidence = centre + spread * network(batch.inputs["x"])
+        return regulariser(loss, batch.extra["logits"], log_evidence, batch.extra["target"]).mean()
+
+    rows = Rows([Batch({"x": (x - mean) / scale}, extra={"logits": logits, "target": target})])
+    train(network, objective, rows, schedule, description="Distilling")
+    weight = hidden.weight.detach() / scale
+    return EvidenceNetwork(
+        hidden_weight=weight,
+        hidden_bias=hidden.bias.detach() - weight @ mean,
+        output_weight=spread * output.weight.detach(),
+        output_bias=centre + spread * output.bias.detach(),
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class HeadStudent(BaseEstimator):
+    """Keeps the model's labels, and learns a small head that gives each row its evidence.
+
+    Parameters
+    ----------
+    loss : {"mutual_information", "likelihood", "reverse_kl"}
+        Match the teacher's mutual information; maximise the Dirichlet likelihood of its samples (Wang and Ji's
+        Eq. 9); or minimise the reverse KL to a proxy Dirichlet (Ryabinin et al., 2021).
+    perturb : bool
+        Whether to query the teacher on perturbed rows too.
+    max_rows : int
+        The most training rows to query the teacher on. As many perturbed ones are added.
+    epochs : int or None
+        None trains for about 600 steps.
+    learning_rate : float
+    """
+
+    loss: str = "mutual_information"
+    perturb: bool = True
+    max_rows: int = 4096
+    epochs: int | None = None
+    learning_rate: float = 1e-2
+
+    def _keeps(self, support: bool) -> str:
+        return "summary" if support else "sample"
+
+    def _check(self) -> None:
+        check_choice(self.loss, "loss", LOSSES)
+        check_count(self.max_rows, "max_rows")
+
+    def _fit(self, job: Job, teacher: Any, support: bool, false_alarm_rate: float) -> Readout:
+        network = job.network
+        count = min(self.max_rows, MAX_VALUES // network.n_classes)
+        # Each set is at most half a pass over the data, unless that is too few rows to learn from
+        count = min(count, max(len(job.rows) // 2, 512))
+        sets = [job.rows.sample(count), job.transfer.sample(self.max_rows)]
+        if self.perturb:
+            sets.append(perturbed_rows(job.rows, network, count))
+        seen, targets = [], []
+        for batch in progress([batch for rows in sets for batch in rows], "Querying the teacher", job.verbose):
+            seen.append(network.observe([batch]))
+            targets.append(lesson(teacher, network, batch, seen[-1], self.loss)["target"])
+        schedule = Schedule(self.epochs, self.learning_rate, batch_size=256, weight_decay=1e-2, max_epochs=60)
+        student = fit_evidence(Observation.join(seen), torch.cat(targets), self.loss, schedule)
+        return Readout(network=network, head=fit_dirichlet_head(student, job, support, false_alarm_rate))

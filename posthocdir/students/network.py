@@ -1,0 +1,153 @@
+"""Wang and Ji's student: a copy of the whole network, trained to give a Dirichlet like the teacher's samples."""
+
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_scalar
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..adapters.network import Observation
+from ..adapters.rows import Batch, Rows
+from ..dirichlet.measures import summarise
+from ..job import MAX_TRAINING_BYTES, Job
+from ..parts import Part
+from ..readout import Outputs, Readout
+from ..runtime import check_choice
+from ..training import Schedule, mean_loss, train
+from .dirichlet_head import MAX_LOG_EVIDENCE, fit_dirichlet_head
+from .head import fit_evidence
+from .targets import LOSSES, matching_log_evidence, regulariser, taught
+from .transfer import perturbed_rows
+
+WARM_ROWS = 8192
+UNLABELLED = -100  # cross_entropy ignores it
+
+
+class ExponentialHead(Part):
+    """The paper's α = exp(logits), after a learnt scale and level, which a last layer could absorb.
+
+    Training with a softmax never set the logits' level, so they are centred first.
+    """
+
+    scale: Tensor
+    level: Tensor
+
+    def split(self, seen: Observation) -> tuple[Tensor, Tensor]:
+        logits = self.scale * (seen.logits - seen.logits.mean(1, keepdim=True))
+        return logits, logits.logsumexp(1, keepdim=True) + self.level
+
+    def forward(self, seen: Observation) -> Outputs:
+        logits, log_evidence = self.split(seen)
+        alpha = (log_evidence.clamp(-10, MAX_LOG_EVIDENCE) + logits.log_softmax(1)).exp()
+        return {"label": logits.argmax(1), **summarise(alpha + 1e-8)}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class NetworkStudent(BaseEstimator):
+    """Trains a copy of the model on NLL + ρ · regulariser (Wang and Ji, Eqs. 8, 9 and 16).
+
+    It can take on an ensemble's accuracy, and it costs a training run on rows held in memory (4 GiB at most).
+    Training stops early on the held-out rows, and the starting weights are kept unless an epoch beats them.
+
+    Parameters
+    ----------
+    rho : float
+        The weight of the regulariser.
+    loss : {"mutual_information", "likelihood", "reverse_kl"}
+        The regulariser: the teacher's mean and mutual information; the Dirichlet likelihood of its samples (Eq. 9,
+        or Eq. 19 for a Kronecker `Laplace`); or the reverse KL to a proxy Dirichlet, which suits many classes.
+    link : {"evidence", "exp"}
+        "evidence" is α = 0.3 / K + e · softmax(logits / T), as in `HeadStudent`, with the head trained alongside.
+        "exp" is the paper's α = exp(logits), with no temperature. It needs ``support=False``.
+    perturb : bool
+        Whether to train on perturbed rows too, half as many as the training rows.
+    epochs : int or None
+        None is three, or more on small data.
+    learning_rate, batch_size, weight_decay
+    optimizer : {"adam", "sgd"}
+        Adam has warm-up, decay and clipping. SGD, the paper's, has momentum 0.9 and nothing else.
+    """
+
+    rho: float = 50.0
+    loss: str = "mutual_information"
+    link: str = "evidence"
+    perturb: bool = True
+    epochs: int | None = None
+    learning_rate: float = 5e-4
+    batch_size: int = 128
+    weight_decay: float = 5e-4
+    optimizer: str = "adam"
+
+    def _keeps(self, support: bool) -> str:
+        return "rows"
+
+    def _check(self) -> None:
+        check_choice(self.loss, "loss", LOSSES)
+        check_choice(self.link, "link", ("evidence", "exp"))
+        check_choice(self.optimizer, "optimizer", ("adam", "sgd"))
+        check_scalar(self.rho, "rho", Real, min_val=0)
+        if self.link == "exp" and self.loss == "mutual_information":
+            raise ValueError("link='exp' has no separate evidence to match. Pass loss='likelihood' or 'reverse_kl'.")
+
+    def _lessons(self, job: Job, teacher: Any, rows: Rows, transfer: Rows) -> Rows:
+        if self.perturb:
+            transfer += perturbed_rows(rows, job.network, max(len(rows) // 2, min(2 * len(rows), 2048)))
+        everything = Rows(
+            Batch(group.inputs, torch.full((len(group),), UNLABELLED) if group.y is None else group.y)
+            for group in [*rows.groups, *transfer.groups]
+        )
+        if 8 * len(everything) * job.network.n_classes > MAX_TRAINING_BYTES:
+            raise ValueError("The teacher's answers on these rows would pass 4 GiB. Use student='head', or fewer rows.")
+        return taught(teacher, job.network, everything, self.loss, job.verbose)
+
+    def _start(self, job: Job, rows: Rows) -> nn.Module:
+        """A head that already suits the teacher, so that training starts with small gradients."""
+        rows = rows.sample(WARM_ROWS)
+        seen, target = job.network.observe(rows), rows.column("target")
+        if self.link == "evidence":
+            head = fit_evidence(seen, target, self.loss, Schedule(learning_rate=1e-2, batch_size=256, max_epochs=30))
+            return type(head)(**{name: nn.Parameter(value) for name, value in head.fields().items()})
+        seen, target = seen.take(slice(None, None, 8)), target[::8]
+        starts = torch.cartesian_prod(torch.logspace(-1.5, 0, 7), torch.linspace(-6, 6, 7))
+        heads = [ExponentialHead(scale=nn.Parameter(a.clone()), level=nn.Parameter(b.clone())) for a, b in starts]
+        with torch.no_grad():
+            return min(heads, key=lambda head: float(regulariser(self.loss, *head.split(seen), target, False).mean()))
+
+    def _fit(self, job: Job, teacher: Any, support: bool, false_alarm_rate: float) -> Readout:
+        rows = self._lessons(job, teacher, job.rows, job.transfer)
+        held = self._lessons(job, teacher, job.held.sample(2048), Rows())
+        head: Any = self._start(job, rows)
+        if self.loss == "mutual_information":
+            rows, held = (
+                part.with_extra(target=matching_log_evidence(part.column("mean"), part.column("target")))
+                for part in (rows, held)
+            )
+        network = job.network.trainable_copy()
+        split = head.split if self.link == "exp" else head
+
+        def loss(batch: Batch) -> Tensor:
+            logits, log_evidence = split(network(batch.inputs))
+            fit = regulariser(self.loss, logits, log_evidence, batch.extra["target"], self.link == "evidence")
+            if self.loss == "mutual_information":  # that term leaves the mean free
+                fit = fit / 10 + F.kl_div(logits.log_softmax(1), batch.extra["mean"], reduction="none").sum(1)
+            return (F.cross_entropy(logits, batch.labels, reduction="none") + self.rho * fit).mean()
+
+        schedule = Schedule(self.epochs, self.learning_rate, self.batch_size, self.weight_decay, self.optimizer)
+        train(
+            nn.ModuleList([network, head.to(network.device)]),
+            loss,
+            rows,
+            schedule,
+            validate=mean_loss(loss, held, network.device),
+            start_counts=True,
+            train_mode=False,  # perturbed rows would corrupt BatchNorm's statistics
+            description="Training the student",
+            verbose=job.verbose,
+        )
+        if self.link == "evidence":
+            head = fit_dirichlet_head(head, replace(job, network=network), support, false_alarm_rate)
+        return Readout(network=network, head=head)

@@ -1,0 +1,72 @@
+"""What a student is taught: a teacher's samples on each row, reduced to a few numbers, and the losses on them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..adapters.network import Network, Observation
+from ..adapters.rows import Batch, Rows
+from ..dirichlet.losses import gaussian_expected_log_probs, kl_divergence, negative_log_likelihood, proxy_concentration
+from ..dirichlet.measures import epistemic_with_prior, summarise_samples
+from ..runtime import Verbose, progress
+from ..teachers.kronecker import KroneckerHead
+from .dirichlet_head import MAX_LOG_EVIDENCE, PRIOR, concentration
+from .teaching import query
+
+LOSSES = ("mutual_information", "likelihood", "reverse_kl")
+MAX_TARGET = 20.0  # ln e; a teacher's samples say nothing finer
+
+
+@torch.no_grad()
+def lesson(teacher: Any, network: Network, batch: Batch, seen: Observation | None, loss: str) -> dict[str, Tensor]:
+    """The teacher's "mean" probabilities on each row, and the "target" of `loss`."""
+    head = getattr(getattr(teacher, "module_", None), "head", None)
+    gaussian = loss == "likelihood" and isinstance(head, KroneckerHead) and teacher.network_ is network
+    if gaussian and seen is None:
+        seen = network.observe([batch])
+    means: list[Tensor] = []
+    targets = []
+    for logits in query(teacher, network, batch, seen):
+        done, outputs = sum(map(len, means)), summarise_samples(logits)
+        means.append(outputs["probs"])
+        if loss == "mutual_information":
+            targets.append(outputs["epistemic"][:, None])
+        elif loss == "reverse_kl":
+            proxy = proxy_concentration(logits.double().log_softmax(2))
+            targets.append((proxy / (proxy.sum(1, keepdim=True) / 1e6).clamp_min(1)).float())
+        elif gaussian and seen is not None and head is not None:
+            part = seen.take(slice(done, done + len(logits)))
+            trace = torch.cat([head.softmax_trace(chunk).cpu() for chunk in part.chunks(network.device)])
+            targets.append(gaussian_expected_log_probs(logits.double(), part.logits.double(), trace).float())
+        else:
+            targets.append(logits.double().log_softmax(2).mean(1).float())
+    return {"mean": torch.cat(means), "target": torch.cat(targets)}
+
+
+def taught(teacher: Any, network: Network, rows: Rows, loss: str, verbose: Verbose) -> Rows:
+    """`rows` with the teacher's lesson as extra columns."""
+    batches = progress(rows, "Querying the teacher", verbose)
+    return Rows(batch.with_extra(**lesson(teacher, network, batch, None, loss)) for batch in batches)
+
+
+def matching_log_evidence(probs: Tensor, information: Tensor) -> Tensor:
+    """The ln e at which the Dirichlet around `probs` has the given mutual information, by bisection."""
+    low, high = torch.full_like(information, -3.0), torch.full_like(information, MAX_TARGET)
+    for _ in range(11):
+        middle = (low + high) / 2
+        diffuse = epistemic_with_prior(concentration(middle, probs))[:, None] > information
+        low, high = torch.where(diffuse, middle, low), torch.where(diffuse, high, middle)
+    return (low + high) / 2
+
+
+def regulariser(loss: str, logits: Tensor, log_evidence: Tensor, target: Tensor, prior: bool = True) -> Tensor:
+    """How far each row's Dirichlet is from the teacher. For "mutual_information", `target` is the matching ln e."""
+    if loss == "mutual_information":
+        return F.smooth_l1_loss(log_evidence, target, reduction="none")[:, 0]
+    evidence = (log_evidence.clamp_max(MAX_LOG_EVIDENCE).double() + logits.double().log_softmax(1)).exp()
+    floor = PRIOR / logits.shape[1] if prior else 1e-8
+    if loss == "likelihood":
+        return negative_log_likelihood(evidence + floor, target).float()
+    return kl_divergence(evidence + 1, target + 1).float()  # Ryabinin et al. add one to both sides
