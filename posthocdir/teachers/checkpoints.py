@@ -31,23 +31,23 @@ class Checkpoints:
                 f"checkpoint_dir={str(folder)!r} cannot be made ({error}). Pass a writable folder."
             ) from error
 
-    def path(self, index: int) -> Path:
-        return self.folder / f"{self.key[:24]}-{index}.safetensors"
+    def path(self, name: str) -> Path:
+        return self.folder / f"{self.key[:24]}-{name}.safetensors"
 
-    def read(self, index: int) -> Result | None:
-        if not self.path(index).exists():
+    def read(self, name: str) -> Result | None:
+        if not self.path(name).exists():
             return None
         try:
-            document, tensors = read_archive(self.path(index))
+            document, tensors = read_archive(self.path(name))
         except ValueError:
             document = None
-        if document == [self.key, index]:
+        if document == [self.key, name]:
             return tensors
-        warnings.warn(f"The checkpoint {self.path(index)} is damaged, so its work is done again.", stacklevel=2)
+        warnings.warn(f"The checkpoint {self.path(name)} is damaged, so its work is done again.", stacklevel=2)
         return None
 
-    def write(self, index: int, result: Result) -> None:
-        write_archive(self.path(index), [self.key, index], result)
+    def write(self, name: str, result: Result) -> None:
+        write_archive(self.path(name), [self.key, name], result)
 
 
 def rows_digest(batches: Iterable[Batch]) -> int:

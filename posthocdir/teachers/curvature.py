@@ -1,5 +1,6 @@
 """Gaussian posteriors whose curvature comes from laplace-torch, which is imported only when one is fitted."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,7 @@ class _Nested(nn.Module):
         self.model = model
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        return self.model(batch["inputs"])
+        return self.model(batch["inputs"]).to(next(self.parameters()).dtype)
 
 
 @dataclass
@@ -83,7 +84,9 @@ class Gaussian:
         return shifts, precision
 
     def _fitted(self, model: nn.Module, rows: Rows, mean: Tensor, covered: Tensor | None) -> Any:
-        laplace = require("laplace")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*torch.jit.script")  # its dependencies' business, not the user's
+            laplace = require("laplace")
         options: dict[str, Any] = {"temperature": len(rows) / self.total_rows, "dict_key_x": "labels"}
         size = KRON_ROWS
         if self.curvature != "kron":  # the default backend builds a full matrix column by column, far more slowly

@@ -91,14 +91,15 @@ class Ensemble(ParallelTeacher):
     def _fit(self, job: Job) -> nn.Module:
         if self.members is not None:
             return Members(networks=[self._given(i, unwrap(member), job) for i, member in enumerate(self.members)])
+        runner = self._runner(job)
         if self.train is None:
             job.require_labels("Training an Ensemble")
             schedule = Schedule(self.epochs, self.learning_rate, self.batch_size, min_epochs=10, min_steps=1000)
             task = partial(_train_here, job.network, job.rows, job.held, schedule)
         else:
-            task = partial(_train_by_user, job.network, self.train, portable(job.data, workers=self._runs_here()))
+            task = partial(_train_by_user, job.network, self.train, portable(job.data, workers=runner.in_process))
         networks = [job.network]
-        for weights in self._run_tasks(task, self.n_members - 1, job, "Members"):
+        for weights in runner.repeat(task, self.n_members - 1, "Members"):
             networks.append(working_copy(job.network))
             networks[-1].model.load_state_dict({**networks[-1].model.state_dict(), **weights})
         return Members(networks=networks)

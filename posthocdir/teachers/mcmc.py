@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from ..adapters.models import private_copy
 from ..adapters.rows import Batch, Rows
 from ..job import Job
-from ..runtime import check_choice, check_count, check_fraction
+from ..runtime import Verbose, check_choice, check_count, check_fraction
 from .base import Members, check_positive
 from .chains import Chain, Plan, diagnose
+from .checkpoints import Result
 from .last_layer import LastLayer, check_draws
 from .objective import Objective
 from .parallel import ParallelTeacher
@@ -87,23 +89,38 @@ class _Sampler(ParallelTeacher):
         trained = nn.utils.parameters_to_vector(layer.parameters()).detach()
         return layer.readout(job.network, (draw - trained for draw in self._draws(layer, features, job)))
 
-    def _draws(self, model: nn.Module, rows: Rows, job: Job) -> list[Tensor]:
-        objective = Objective(private_copy(model), rows, self.batch_size)
+    def _setup(self, objective: Objective, verbose: Verbose) -> Result:
+        """What all chains share: the posterior, the step size, and the rows that the diagnostics watch."""
         if self.prior_precision is None:
             posterior = Posterior.around_trained(objective, self.prior_width)
         else:
             posterior = Posterior.around_zero(objective, self.prior_precision)
-        self.prior_width_ = posterior.width
-        self.step_size_ = self.step_size or self._stable_step(objective, posterior)
+        numbers = [self.step_size or self._stable_step(objective, posterior), posterior.width or 0]
+        (probe,) = Rows([max(objective.rows.groups, key=len)]).sample(PROBE_ROWS).groups
+        return {
+            "mean": posterior.mean,
+            "precision": posterior.precision,
+            "scale": posterior.scale,
+            "numbers": torch.tensor(numbers, dtype=torch.float64),
+            "labels": probe.labels,
+            **{f"input {i}": value for i, value in enumerate(probe.inputs.values())},
+        }
+
+    def _draws(self, model: nn.Module, rows: Rows, job: Job) -> list[Tensor]:
+        objective, runner = Objective(private_copy(model), rows, self.batch_size), self._runner(job)
+        setup = runner.setup(partial(self._setup, objective))
+        self.step_size_, width = setup["numbers"].tolist()
+        self.prior_width_ = width or None
+        mean, precision, scale = (setup[name].to(objective.trained) for name in ("mean", "precision", "scale"))
+        keys = max(rows.groups, key=len).inputs
+        probe = Batch({key: setup[f"input {i}"] for i, key in enumerate(keys)}, setup["labels"])
         (chains, each), epoch = self._shape(), rows.batches_per_epoch(self.batch_size)
         thinning = THINNING_STEPS if self.thinning is None else max(round(self.thinning * epoch), 1)
-        # fixed by the rows themselves, so that chains from an earlier run were watched on the same ones
-        probe = max(rows.groups, key=len).take(slice(PROBE_ROWS))
         chain = Chain(
             model=model,
             rows=rows,
             batch_size=self.batch_size,
-            posterior=posterior,
+            posterior=Posterior(mean, precision, scale, self.prior_width_),
             plan=Plan(round(self.burn_in * epoch), thinning, each, self.cyclical),
             step_size=self.step_size_,
             preconditioned=self.step_size is None,
@@ -111,7 +128,7 @@ class _Sampler(ParallelTeacher):
             friction=self._friction(),
             probe=probe,
         )
-        results = self._run_tasks(chain, chains, job, "Chains")
+        results = runner.repeat(chain, chains, "Chains")
         traces = torch.stack([result["trace"] for result in results])
         self.ess_, self.r_hat_ = diagnose(traces, self.n_samples)
         self._warn_if_lost(objective, probe, traces[:, -1])

@@ -29,6 +29,43 @@ def _run(task: Task, index: int, seed: int, verbose: Verbose) -> tuple[int, Resu
         return index, {name: tensor.detach().cpu() for name, tensor in task(verbose).items()}
 
 
+@dataclass(frozen=True)
+class Runner:
+    """Runs each task under a seed of its own, unless its result is in `store`. A task must copy what it changes."""
+
+    seed: int
+    store: Checkpoints | None
+    n_jobs: int | None
+    verbose: Verbose
+
+    @property
+    def in_process(self) -> bool:
+        return effective_n_jobs(self.n_jobs) == 1
+
+    def setup(self, task: Task) -> Result:
+        """Work that all tasks build on. It is done here, and kept so that resumed tasks build on the same."""
+        result = self.store.read("setup") if self.store else None
+        if result is None:
+            _, result = _run(task, 0, self.seed, self.verbose)
+            if self.store:
+                self.store.write("setup", result)
+        return result
+
+    def repeat(self, task: Task, count: int, description: str) -> list[Result]:
+        """The results of `count` runs of `task`."""
+        store, verbose = self.store, self.verbose if self.in_process else False
+        done = {i: result for i in range(count) if store and (result := store.read(str(i))) is not None}
+        calls = [delayed(_run)(task, i, self.seed + 1 + i, verbose) for i in range(count) if i not in done]
+        streams = getattr(get_active_backend()[0], "supports_return_generator", False)
+        parallel = Parallel(self.n_jobs, batch_size=1, return_as="generator_unordered" if streams else "list")
+        with generators_kept():  # backends draw from them
+            for index, result in progress(parallel(calls), description, self.verbose, total=len(calls)):
+                done[index] = result
+                if store:  # written here, so that workers need no shared disk
+                    store.write(str(index), result)
+        return [done[index] for index in range(count)]
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class ParallelTeacher(Teacher):
     """A teacher whose members or chains are independent.
@@ -49,41 +86,22 @@ class ParallelTeacher(Teacher):
         if self.n_jobs is not None and (not isinstance(self.n_jobs, Integral) or self.n_jobs == 0):
             raise ValueError(f"n_jobs={self.n_jobs!r} is not valid. Pass a number of processes, -1 for all, or None.")
 
-    def _runs_here(self) -> bool:
-        return effective_n_jobs(self.n_jobs) == 1
-
     def _recipe(self) -> dict[str, Any]:
         """The settings that decide what one task gives."""
         shared = {field.name for field in fields(ParallelTeacher)}
         return {name: value for name, value in self.get_params(deep=False).items() if name not in shared}
 
     def _task_rows(self, job: Job) -> Iterable[Batch]:
-        """The rows that the tasks draw on."""
-        return chain(job.rows, job.held)
+        """The rows that the tasks draw on. Only a seed fixes which rows of a large validation set are kept."""
+        return job.rows if job.validated and self.random_state is None else chain(job.rows, job.held)
 
-    def _checkpoints(self, job: Job, seed: int) -> Checkpoints | None:
-        if self.checkpoint_dir is None:
-            return None
-        with generators_kept():
-            rows = rows_digest(self._task_rows(job))
-        model = (fingerprint(job.network.model), repr(job.network.model), job.network.output, job.network.info.head)
-        split = len(job.held), job.validated
-        # with no random_state, the work of any seed will do
-        recipe = (type(self), self._recipe(), model, rows, split, None if self.random_state is None else seed)
-        return Checkpoints(self.checkpoint_dir, recipe)
-
-    def _run_tasks(self, task: Task, count: int, job: Job, description: str) -> list[Result]:
-        """The results of `count` runs of `task`, each under its own seed. `task` must copy what it changes."""
-        first = draw_seed()
-        store = self._checkpoints(job, first)
-        done = {i: result for i in range(count) if store and (result := store.read(i)) is not None}
-        verbose = job.verbose if self._runs_here() else False
-        calls = [delayed(_run)(task, i, first + i, verbose) for i in range(count) if i not in done]
-        streams = getattr(get_active_backend()[0], "supports_return_generator", False)
-        runner = Parallel(self.n_jobs, batch_size=1, return_as="generator_unordered" if streams else "list")
-        with generators_kept():  # backends draw from them
-            for index, result in progress(runner(calls), description, job.verbose, total=len(calls)):
-                done[index] = result
-                if store:  # written here, so that workers need no shared disk
-                    store.write(index, result)
-        return [done[index] for index in range(count)]
+    def _runner(self, job: Job) -> Runner:
+        seed, store, network = draw_seed(), None, job.network
+        if self.checkpoint_dir is not None:
+            with generators_kept():
+                rows = rows_digest(self._task_rows(job)), job.validated, len(job.held)
+            model = fingerprint(network.model), repr(network.model), network.output, network.info.head
+            # with no random_state, the work of any seed will do
+            recipe = type(self), self._recipe(), model, rows, None if self.random_state is None else seed
+            store = Checkpoints(self.checkpoint_dir, recipe)
+        return Runner(seed, store, self.n_jobs, job.verbose)

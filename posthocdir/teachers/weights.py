@@ -40,7 +40,7 @@ def check_bytes(size: int, what: str, cure: str) -> None:
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
 
 
 @torch.no_grad()
@@ -52,7 +52,7 @@ def assign(parameters: Iterable[Tensor], vector: Tensor) -> None:
 
 
 class Logits(nn.Module):
-    """A network from inputs to logits alone. Its train mode uses batch statistics, and leaves dropout off."""
+    """A working copy, from inputs to logits alone. Its train mode uses batch statistics, and leaves dropout off."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -62,6 +62,8 @@ class Logits(nn.Module):
     def train(self, mode: bool = True) -> "Logits":
         for module in self.modules():
             module.training = mode and isinstance(module, _BatchNorm)
+            if isinstance(module, nn.RNNBase):  # cuDNN differentiates these in train mode only
+                module.training, module.dropout = True, 0.0
         return self
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
