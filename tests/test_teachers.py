@@ -185,6 +185,13 @@ def test_the_built_in_network_is_saved_with_its_samples(name, tmp_path):
     assert_same(posthocdir.load(tmp_path / "teacher").predict_uncertainty(x), teacher.predict_uncertainty(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The model is TorchScript")
+@pytest.mark.parametrize("name", ["whole", "ensemble", "sgld", "swag", "dropout"])
+def test_torchscript_is_refused_where_inner_layers_are_needed(name):
+    with pytest.raises(ValueError, match="TorchScript.*Laplace"):
+        fresh(name).fit(torch.jit.script(mlp(8, 3).requires_grad_(False)), problem()[1])
+
+
 @pytest.mark.parametrize("name", ["ensemble", "sgld", "sghmc", "swag"])
 def test_training_needs_labels(name):
     model, (x, _), _ = problem()

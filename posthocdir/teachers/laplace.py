@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..adapters.network import Network
@@ -101,8 +100,6 @@ class Laplace(Teacher):
                 check_dense(structure, last_layer_size(network), last_layer_size(network), network.n_classes)
                 check_draws(network, 2 * self._pairs(network))
             return
-        if isinstance(network.model, torch.jit.ScriptModule):
-            raise ValueError("The layers of a TorchScript model cannot be differentiated. Pass weights='last_layer'.")
         check_copies(network, self._pairs(network), "Pass a smaller n_samples, or weights='last_layer'.")
         size = sum(network.model.get_parameter(name).numel() for name in self._names(network.model))
         if structure != "kron":

@@ -26,6 +26,8 @@ def working_copy(network: Network) -> Network:
 
 def check_copies(network: Network, copies: int, cure: str) -> None:
     """Refuse a network that has no weights to vary, or of which `copies` would not fit."""
+    if isinstance(network.model, torch.jit.ScriptModule):
+        raise ValueError("The weights of TorchScript cannot be varied here. Pass an nn.Module, or use Laplace().")
     size = sum(p.numel() * max(p.element_size(), 4) for p in network.parameters())
     if not size:
         raise ValueError("The model has no parameters to vary, as a frozen or quantised one has not. Use Laplace().")
