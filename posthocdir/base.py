@@ -141,7 +141,7 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
             warn_if_memorised(job, draft._fit_job(job)["probs"])
         for name in fitted_state(self):
             delattr(self, name)
-        vars(self).update(vars(draft))
+        self.__dict__.update(vars(draft))
         return self
 
     def _read(self, model: Any, data: Any, y: Any, validation: Any, transfer: Any) -> Job:

@@ -84,7 +84,8 @@ class Reader:
         if settings.device is not None:
             module = _moved(module, torch.device(settings.device), settings.copy_model)
         signature = Signature.of(module, unpacked=self.unpack is not None)
-        stream, first, probe = raw_batches(data, signature.required), [], Rows()
+        stream, probe = raw_batches(data, signature.required), Rows()
+        first: list[Any] = []
         for raw in islice(stream, PROBE_ROWS):
             if not first and isinstance(raw, tuple | list) and not signature.unpacked:
                 signature.positions = signature.count_inputs(raw)
@@ -190,7 +191,7 @@ def _checked(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 def _known_rows(data: Any) -> int:
     """The number of rows, where the container tells it; otherwise 0."""
-    source = getattr(data, "sampler", data[0] if isinstance(data, tuple) else data)
+    source: Any = getattr(data, "sampler", data[0] if isinstance(data, tuple) else data)
     if hasattr(source, "shape"):
         return source.shape[0]
     return len(source) if hasattr(source, "__len__") and not isinstance(source, dict) else 0

@@ -13,19 +13,8 @@ from .readout import Readout
 from .runtime import isolated
 
 # The only classes that a file can name. Their names and fields are part of the file format.
-CLASSES = {
-    cls.__name__: cls
-    for cls in (
-        DirichletDistiller,
-        Network,
-        Readout,
-        Signature,
-        TableNetwork,
-        *students.SAVED,
-        *teachers.SAVED,
-        *methods.SAVED,
-    )
-}
+CORE = (DirichletDistiller, Network, Readout, Signature, TableNetwork)
+CLASSES = {cls.__name__: cls for cls in (*CORE, *students.SAVED, *teachers.SAVED, *methods.SAVED)}
 
 
 def load(path: str | Path, model: Any = None) -> Any:

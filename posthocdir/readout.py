@@ -21,7 +21,7 @@ class Readout(Part):
 
     def forward(self, inputs: dict[str, Tensor]) -> Outputs:
         seen = self.network(inputs)
-        if torch.is_autocast_enabled(seen.logits.device.type):
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             with full_precision():
                 return self.read(seen)
         return self.read(seen)

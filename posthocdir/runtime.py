@@ -111,3 +111,11 @@ def check_fraction(value: Any, name: str) -> None:
 
 def check_count(value: Any, name: str, least: int = 1) -> None:
     check_scalar(value, name, Integral, min_val=least)
+
+
+def check_positive(value: Any, name: str, zero: bool = False, optional: bool = False) -> None:
+    """Refuse all but a finite number above zero, or zero itself if `zero`, or None if `optional`."""
+    number = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf
+    if not (number and (value or zero)) and not (optional and value is None):
+        wanted = "a number of 0 or more" if zero else "a positive number"
+        raise ValueError(f"{name}={value!r} is not valid. Pass {wanted}{', or None' if optional else ''}.")

@@ -120,7 +120,7 @@ def raw_batches(data: Any, input_count: int = 1, input_ndim: int | None = None) 
         )
     items = iter(data)
     head = list(islice(items, 1))
-    first = _leaves(head[0])[0] if head else None
+    first: Any = _leaves(head[0])[0] if head else None
     if is_array(first) and input_ndim is not None and len(first.shape) in (input_ndim, input_ndim - 1):
         batched = len(first.shape) == input_ndim
     elif isinstance(data, IterableDataset) and head and len(_leaves(head[0])) == 1:

@@ -135,6 +135,14 @@ def _find_head(probe: Probe, name: str | None, output: str | None) -> tuple[Read
     for call in calls:
         if fit := _linear_fit(probe, call, kinds):
             return fit
+    if output is None and seen == "logits" and scores.shape[1] > 1:
+        for call in calls:
+            raw = call.output if call.level and weight_matrix(call.module) is not None else None
+            if raw is not None and probe.close(raw.float().sigmoid(), scores):
+                raise ValueError(
+                    f"The model ends in a sigmoid over {scores.shape[1]} outputs, as multi-label models do. posthocdir "
+                    "needs exactly one class per row. If that holds, wrap the model without its sigmoid."
+                )
     if output is None and seen == "probs" and scores.shape[1] == 1:
         warnings.warn(
             "The model's one output lies between 0 and 1, so it is read as a probability. "
@@ -243,8 +251,8 @@ def inspect_model(
     if features is None:
         why = "is TorchScript, which takes no hooks" if isinstance(model, torch.jit.ScriptModule) else "has no layers"
         warnings.warn(
-            f"The model {why}, so only its inputs and logits are used. Distances between features are lost, and unfamiliar "
-            "inputs will be caught less often. Pass an ordinary nn.Module to have them.",
+            f"The model {why}, so only its inputs and logits are used. Distances between features are lost, and "
+            "unfamiliar inputs will be caught less often. Pass an ordinary nn.Module to have them.",
             stacklevel=2,
         )
     else:

@@ -38,7 +38,8 @@ def private_copy(model: M, share_weights: bool = False) -> M:
     memo = {id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
     if share_weights:
         memo |= {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, memo).eval()
+    with torch.no_grad():  # or TorchScript would record the copying
+        return copy.deepcopy(model, memo).eval()
 
 
 def reinitialise(model: nn.Module) -> None:

@@ -38,7 +38,8 @@ class Observation(NamedTuple):
     def take(self, index: Tensor | slice) -> "Observation":
         return self.from_columns({name: value[index] for name, value in self.columns().items()})
 
-    def chunks(self, device: torch.device, size: int = 256) -> Iterator["Observation"]:
+    def chunks(self, device: torch.device) -> Iterator["Observation"]:
+        size = max(8, min(256, 2**14 // self.logits.shape[1]))  # a teacher multiplies rows × classes by its samples
         for start in range(0, len(self.logits), size):
             yield self.from_columns({k: v[start : start + size].to(device) for k, v in self.columns().items()})
 
@@ -139,6 +140,8 @@ class Network(Part):
 
     def trainable_copy(self) -> "Network":
         """A copy to train, in at least float32, whose weights are saved with the estimator."""
+        if isinstance(self.model, torch.jit.ScriptModule):
+            raise ValueError("This method trains a copy of the model, which TorchScript prevents. Pass an nn.Module.")
         model = self.bare_model().requires_grad_(True)
         origin = "trained" if self.origin == "given" else self.origin
         return self.around(model if self.anchor.dtype == torch.float64 else model.float(), origin=origin)

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-SHIFT = 6  # the asymptotic series is accurate from here up
+SHIFT = 6.0  # the asymptotic series is accurate from here up
 TINY = 1e-37
 
 
@@ -47,7 +47,7 @@ def _h_slope(x: Tensor) -> Tensor:
     r2 = up.reciprocal().square()
     high = r2 * (1 / 12 - r2 * (1 / 40 - r2 * (5 / 252 - r2 * 7 / 240)))
     # h(x) = (x / u) h(u) + x ln(u / x) − Σ x / (x + j), with u = x + SHIFT
-    steps = sum(j / (small + j).square() for j in range(1, SHIFT + 1))
+    steps = sum(j / (small + j).square() for j in range(1, 7))
     low = SHIFT * r2 * (0.5 - _h_deficit(up)) + small / up * high + (up / small).log() - SHIFT / up - steps
     return torch.where(x < SHIFT, low, high)
 

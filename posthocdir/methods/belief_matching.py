@@ -12,9 +12,8 @@ from ..adapters.network import Network, Observation
 from ..adapters.rows import Batch
 from ..dirichlet.losses import expected_log_probs, kl_divergence
 from ..job import Job
-from ..runtime import check_choice
+from ..runtime import check_choice, check_positive
 from ..students.refinable import DirichletEstimator
-from .checks import check_positive
 from .fine_tuning import FineTuned, Objective
 from .heads import ConcentrationHead
 

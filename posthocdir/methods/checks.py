@@ -1,23 +1,8 @@
-"""Checks of the methods' settings and sizes."""
+"""The limit on the size of a method's fitted tensors."""
 
 import math
-from numbers import Real
-from typing import Any
 
 MAX_VALUES = 2**27  # numbers in one fitted tensor: 512 MiB in float32
-
-
-def check_positive(value: Any, name: str, zero: bool = False) -> None:
-    """Refuse all but a finite number above zero, or zero itself if `zero`."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 <= float(value) < math.inf
-        or not (value or zero)
-    ):
-        raise ValueError(
-            f"{name}={value!r} is not valid. Pass a finite number {'of 0 or more' if zero else 'above 0'}."
-        )
 
 
 def check_size(what: str, shape: tuple[int, ...], cure: str) -> None:

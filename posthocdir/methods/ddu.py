@@ -13,7 +13,8 @@ from ..adapters.summary import Summary
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs, Readout
-from .checks import check_positive, check_size
+from ..runtime import check_positive
+from .checks import check_size
 from .fine_tuning import FineTuned, Objective
 from .heads import categorical
 from .mahalanobis import variance_floor, whitening

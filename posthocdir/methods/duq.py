@@ -15,8 +15,8 @@ from ..adapters.rows import Batch
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs
-from ..runtime import check_count, check_fraction
-from .checks import check_positive, check_size
+from ..runtime import check_count, check_fraction, check_positive
+from .checks import check_size
 from .fine_tuning import FineTuned, Objective
 from .heads import FeatureScale, categorical, class_means, input_spread
 

@@ -15,9 +15,8 @@ from ..adapters.rows import Batch, Rows
 from ..base import Arrays, UncertaintyEstimator
 from ..job import Job
 from ..readout import Readout
-from ..runtime import check_choice, check_count
+from ..runtime import check_choice, check_count, check_positive
 from ..training import Loss, Schedule, mean_loss, train
-from .checks import check_positive
 from .spectral import SpectralBound
 
 HEAD_ROWS = 8192  # whose features are cached to start a head

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from ..adapters.network import Network, Observation
 from ..adapters.rows import Batch, Rows
 from ..job import Job
-from ..runtime import progress
+from ..runtime import check_positive, progress
 from ..students.teaching import check_teacher, fit_teacher, query
-from .checks import check_positive
 from .fine_tuning import FineTuned, Objective
 from .softmax import SoftmaxHead
 

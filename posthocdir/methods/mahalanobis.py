@@ -13,7 +13,7 @@ from ..base import UncertaintyEstimator
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs, Readout
-from .checks import check_positive
+from ..runtime import check_positive
 from .heads import categorical, squared_distances
 
 

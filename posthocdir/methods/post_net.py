@@ -15,9 +15,8 @@ from ..dirichlet.measures import summarise
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs
-from ..runtime import check_count
+from ..runtime import check_count, check_positive
 from ..students.refinable import DirichletEstimator
-from .checks import check_positive
 from .fine_tuning import FineTuned, Objective
 from .heads import FeatureScale, bounded_exp, class_means
 from .radial import RadialFlow

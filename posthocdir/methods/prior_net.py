@@ -12,10 +12,9 @@ from ..adapters.network import Network, Observation
 from ..adapters.rows import Batch, Rows, concatenate
 from ..dirichlet.losses import kl_divergence
 from ..job import Job, Reader
-from ..runtime import check_choice
+from ..runtime import check_choice, check_positive
 from ..students.refinable import DirichletEstimator
 from ..students.transfer import swap_tokens
-from .checks import check_positive
 from .fine_tuning import FineTuned, Objective
 from .heads import ConcentrationHead, input_spread
 

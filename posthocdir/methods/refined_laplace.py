@@ -11,11 +11,11 @@ from ..adapters.network import Observation
 from ..adapters.rows import Batch, Rows
 from ..job import Job
 from ..readout import Readout
-from ..runtime import check_count
+from ..runtime import check_count, check_positive
 from ..teachers.base import SampledHead, Teacher
 from ..teachers.kronecker import KroneckerHead, fit_kronecker, head_weights
 from ..training import train
-from .checks import check_positive, check_size
+from .checks import check_size
 from .fine_tuning import Scheduled
 from .radial import RadialFlow
 

@@ -14,8 +14,8 @@ from ..adapters.rows import Batch, Rows
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs
-from ..runtime import check_count
-from .checks import check_positive, check_size
+from ..runtime import check_count, check_positive
+from .checks import check_size
 from .fine_tuning import FineTuned, Objective
 from .heads import LOGIT_PRIOR_SCALE, FeatureScale, categorical
 from .softmax import softmax_temperature

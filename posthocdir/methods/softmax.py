@@ -10,8 +10,8 @@ from ..base import UncertaintyEstimator
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs, Readout
+from ..runtime import check_positive
 from ..training import fit_temperature
-from .checks import check_positive
 from .heads import categorical
 
 

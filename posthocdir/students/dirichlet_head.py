@@ -19,7 +19,8 @@ from .discount import CAUSES, Discount, fit_discount
 from .support import fit_support
 
 PRIOR = 0.3
-FLOOR = 3.0  # the held-out 5th percentile of ln e is raised to this, and ln e is compressed below it
+FLOOR = 3.0  # the held-out 5th percentile of ln e is raised to this
+KNEE = 1.0  # ln e is compressed logarithmically below this
 MAX_LOG_EVIDENCE = 27.0
 RARE_SHARE = 0.5  # of an even share of the rows
 
@@ -45,7 +46,7 @@ class DirichletHead(Part):
 
     def log_evidence(self, label: Tensor, causes: Tensor) -> Tensor:
         raw = self.levels.index_select(0, label) - causes.sum(1, keepdim=True)
-        return raw.clamp(FLOOR, MAX_LOG_EVIDENCE) - (FLOOR - raw).relu().log1p()
+        return raw.clamp(KNEE, MAX_LOG_EVIDENCE) - (KNEE - raw).relu().log1p()
 
     def forward(self, seen: Observation) -> Outputs:
         logits, label, causes = self.causes(seen)

@@ -23,9 +23,7 @@ def measure_fidelity(answers: Iterable[tuple[Tensor, Tensor]]) -> Fidelity:
         if samples >= samples_needed(classes):
             divergence = estimate_divergence(logits.double().log_softmax(2), alpha)
         else:
-            note = (
-                f"No bounds: the divergence needs {samples_needed(classes)} teacher samples, and there are {samples}."
-            )
+            note = f"No bounds: the divergence needs {samples_needed(classes)} teacher samples, not {samples}."
         bounds, holds = error_bounds(divergence, student["probs"], teacher["probs"])
         same = student["probs"].argmax(1) == teacher["probs"].argmax(1)
         values = [torch.stack([side[name].double() for name in MEASURES], 1) for side in (student, teacher, bounds)]

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from ..adapters.network import Observation
 from ..adapters.rows import Batch, Rows
 from ..dirichlet.flow import SimplexFlow
-from ..dirichlet.measures import decomposition, summarise_samples
+from ..dirichlet.measures import decomposition, entropy, summarise_samples
 from ..dirichlet.simplex import dirichlet_noise, sample_log_probs
+from ..evaluation.metrics import ood_score
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs, Readout
 from ..runtime import progress
-from ..training import Schedule, train
+from ..training import Schedule, mean_loss, train
 from .teaching import query
 from .transfer import perturbed_rows
 
@@ -23,6 +24,7 @@ PREDICTION_SAMPLES = 32
 TEACHER_SAMPLES = 8  # kept per row
 TRAINING_ROWS = 2048
 HELD_ROWS = 512
+AUROC_SLACK = 0.001  # the most that refinement may take from telling perturbed rows from held-out ones
 NLL_SLACK = 0.01  # the most that refinement may add to the held-out NLL
 
 
@@ -56,9 +58,10 @@ class FlowHead(Part):
     def refine(self, plain: Outputs) -> Outputs:
         before, after = map(summarise_samples, self.draw(plain["alpha"], self.noise))
         probs, epistemic = (plain[k] * (after[k] + 1e-20) / (before[k] + 1e-20) for k in ("probs", "epistemic"))
-        probs = probs / probs.sum(1, keepdim=True)
-        ceiling = -torch.xlogy(probs, probs).sum(1)
-        return {"alpha": plain["alpha"], **decomposition(probs, epistemic.minimum(ceiling))}
+        # The flow knows nothing of the input, so it has no grounds to change a label
+        same = probs.argmax(1, keepdim=True) == plain["probs"].argmax(1, keepdim=True)
+        probs = torch.where(same, probs / probs.sum(1, keepdim=True), plain["probs"])
+        return {**plain, **decomposition(probs, epistemic.minimum(entropy(probs)))}
 
 
 @torch.no_grad()
@@ -82,12 +85,16 @@ def _few(logits: Tensor) -> Tensor:
     return logits[torch.arange(rows)[:, None], torch.rand(rows, samples).argsort(1)[:, :TEACHER_SAMPLES]]
 
 
+def _column(answers: list[Outputs], name: str) -> Tensor:
+    return torch.cat([answer[name].cpu() for answer in answers])
+
+
 def fit_flow(
     plain: Readout, teacher: Any, job: Job, n_couplings: int, steps: int, learning_rate: float
 ) -> tuple[FlowHead, float]:
     """The refined head, and the held-out log-likelihood that it gains per sample. No gain means the identity.
 
-    Like the paper, training also watches the held-out NLL, and passes over weights that spoil it.
+    Training passes over weights that spoil the held-out NLL, as in the paper, or the detection of perturbed rows.
     """
     network, device = plain.network, plain.network.device
     rows = job.rows.sample(TRAINING_ROWS // 2)
@@ -97,20 +104,26 @@ def fit_flow(
     flow = SimplexFlow(network.n_classes, n_couplings)
     head = FlowHead(base=plain.head, flow=flow, noise=dirichlet_noise(PREDICTION_SAMPLES, network.n_classes)).to(device)
     with torch.no_grad():
-        answers = [plain(batch.inputs) for batch in held_rows]
-    probs = torch.cat([answer["probs"] for answer in answers])
-    labels = held_rows.labels.to(device) if held_rows.labelled else probs.argmax(1)
+        familiar = [plain(batch.inputs) for batch in held_rows]
+        strange = [plain(batch.inputs) for batch in perturbed_rows(held_rows, job.network, HELD_ROWS)]
+    labels = held_rows.labels if held_rows.labelled else _column(familiar, "probs").argmax(1)
 
-    def nll(probs: Tensor) -> float:
-        return float(nn.functional.nll_loss(probs.clamp_min(1e-12).log(), labels))
+    def quality(inside: list[Outputs], outside: list[Outputs]) -> tuple[float, float]:
+        nll = nn.functional.nll_loss(_column(inside, "probs").clamp_min(1e-12).log(), labels)
+        return float(nll), ood_score(_column(inside, "epistemic"), _column(outside, "epistemic")).auroc
+
+    plain_nll, plain_auroc = quality(familiar, strange)
 
     def loss(batch: Batch) -> Tensor:
         return -flow.log_density(batch.inputs["log_probs"], batch.inputs["alpha"]).mean()
 
+    held_loss = mean_loss(loss, held, device)
+
     def validate() -> float:
-        if nll(torch.cat([head.refine(answer)["probs"] for answer in answers])) > nll(probs) + NLL_SLACK:
+        nll, auroc = quality([*map(head.refine, familiar)], [*map(head.refine, strange)])
+        if nll > plain_nll + NLL_SLACK or auroc < plain_auroc - AUROC_SLACK:
             return math.inf
-        return sum(float(loss(batch.map(lambda t: t.to(device)))) * len(batch) for batch in held) / len(held)
+        return held_loss() if held_loss else math.inf
 
     schedule = Schedule(None, learning_rate, 128, 0.0, patience=5, min_epochs=1, min_steps=steps, max_epochs=steps)
     losses = train(

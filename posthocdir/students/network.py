@@ -66,14 +66,14 @@ class NetworkStudent(BaseEstimator):
     perturb : bool
         Whether to train on perturbed rows too, half as many as the training rows.
     epochs : int or None
-        None is three, or more on small data.
+        None is two, or more on small data.
     learning_rate, batch_size, weight_decay
     optimizer : {"adam", "sgd"}
         Adam has warm-up, decay and clipping. SGD, the paper's, has momentum 0.9 and nothing else.
     """
 
     rho: float = 50.0
-    loss: str = "mutual_information"
+    loss: str = "likelihood"
     link: str = "evidence"
     perturb: bool = True
     epochs: int | None = None
@@ -114,8 +114,13 @@ class NetworkStudent(BaseEstimator):
         seen, target = seen.take(slice(None, None, 8)), target[::8]
         starts = torch.cartesian_prod(torch.logspace(-1.5, 0, 7), torch.linspace(-6, 6, 7))
         heads = [ExponentialHead(scale=nn.Parameter(a.clone()), level=nn.Parameter(b.clone())) for a, b in starts]
-        with torch.no_grad():
-            return min(heads, key=lambda head: float(regulariser(self.loss, *head.split(seen), target, False).mean()))
+
+        @torch.no_grad()
+        def cost(head: ExponentialHead) -> float:
+            logits, log_evidence = head.split(seen)
+            return float(regulariser(self.loss, logits, log_evidence, target, prior=False).mean())
+
+        return min(heads, key=cost)
 
     def _fit(self, job: Job, teacher: Any, support: bool, false_alarm_rate: float) -> Readout:
         rows = self._lessons(job, teacher, job.rows, job.transfer)
@@ -136,12 +141,12 @@ class NetworkStudent(BaseEstimator):
                 fit = fit / 10 + F.kl_div(logits.log_softmax(1), batch.extra["mean"], reduction="none").sum(1)
             return (F.cross_entropy(logits, batch.labels, reduction="none") + self.rho * fit).mean()
 
-        schedule = Schedule(self.epochs, self.learning_rate, self.batch_size, self.weight_decay, self.optimizer)
+        settings = self.epochs, self.learning_rate, self.batch_size, self.weight_decay, self.optimizer
         train(
             nn.ModuleList([network, head.to(network.device)]),
             loss,
             rows,
-            schedule,
+            Schedule(*settings, min_epochs=2),
             validate=mean_loss(loss, held, network.device),
             start_counts=True,
             train_mode=False,  # perturbed rows would corrupt BatchNorm's statistics

@@ -19,6 +19,7 @@ from ..runtime import check_count, isolated, resolve_seed
 from .flow import FlowHead, fit_flow
 from .teaching import check_teacher, fit_teacher, is_ready, teacher_keeps
 
+LEARNING_RATE = 2e-4
 D = TypeVar("D", bound="DirichletEstimator")
 
 
@@ -64,7 +65,7 @@ class DirichletEstimator(UncertaintyEstimator):
         teacher: Any = None,
         n_couplings: int = 10,
         steps: int = 400,
-        learning_rate: float = 1e-3,
+        learning_rate: float = LEARNING_RATE,
     ) -> D:
         """Bend the Dirichlet toward the teacher's samples with a normalising flow (Wang and Ji, Section 4.3).
 
@@ -95,10 +96,9 @@ class DirichletEstimator(UncertaintyEstimator):
             job = self._flow_job(data, validation, "sample" if is_ready(teacher) else teacher_keeps(teacher))
             teacher = teacher if is_ready(teacher) else fit_teacher(teacher, job, self)
             draft._refine(job, getattr(teacher, "estimator", teacher), n_couplings, steps, learning_rate)
+        self.__dict__.update(vars(draft))
         for name in ("conformal_", "abstention_"):
-            vars(draft).pop(name, None)
-            vars(self).pop(name, None)
-        vars(self).update(vars(draft))
+            self.__dict__.pop(name, None)
         return self
 
     def _flow_job(self, data: Any, validation: Any, keeps: str) -> Job:
@@ -118,12 +118,14 @@ class DirichletEstimator(UncertaintyEstimator):
             )
         return job
 
-    def _refine(self, job: Job, teacher: Any, n_couplings: int = 10, steps: int = 400, rate: float = 1e-3) -> None:
+    def _refine(
+        self, job: Job, teacher: Any, n_couplings: int = 10, steps: int = 400, rate: float = LEARNING_RATE
+    ) -> None:
         plain = self._plain
         head, self.flow_gain_ = fit_flow(plain, teacher, job, n_couplings, steps, rate)
         if self.flow_gain_ <= 0:
             warnings.warn(
-                "The flow did not improve the held-out likelihood without harming the probabilities, so it stays the "
+                "The flow did not improve the held-out likelihood without harming the predictions, so it stays the "
                 "identity and predictions are the Dirichlet's.",
                 stacklevel=3,
             )

@@ -45,6 +45,8 @@ def fit_teacher(teacher: Any, job: Job, owner: Any) -> Any:
     fitted = clone(Laplace() if teacher is None else teacher)
     fitted.set_params(unpack=owner.unpack, copy_model=owner.copy_model)
     seed = draw_seed()
+    if fitted.random_state is None and owner.random_state is not None:
+        fitted.random_state = seed  # checkpoints record it
     fitted._check_network(job)
     with isolated(seed if fitted.random_state is None else resolve_seed(fitted.random_state)):
         fitted._fit_job(job)

@@ -1,9 +1,7 @@
 """What teachers share: predictions come from samples of the logits."""
 
-import math
 from contextlib import nullcontext
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,11 +22,6 @@ Known = tuple[Network, Tensor]  # a network that has already run on the inputs, 
 def logits_of(network: Network, inputs: dict[str, Tensor]) -> Tensor:
     """One of several passes over `inputs`, which a model that works in place must not spoil for the next."""
     return network({key: value.clone() for key, value in inputs.items()}).logits
-
-
-def check_positive(value: Any, name: str, optional: bool = False) -> None:
-    if not (optional and value is None) and not (isinstance(value, Real) and 0 < float(value) < math.inf):
-        raise ValueError(f"{name}={value!r} is not valid. Pass a positive number{', or None' if optional else ''}.")
 
 
 class SampledHead(Part):

@@ -13,9 +13,9 @@ from ..adapters.models import fingerprint, is_model, private_copy, reinitialise,
 from ..adapters.network import Network
 from ..adapters.rows import Batch, Rows
 from ..job import Job
-from ..runtime import Verbose, check_count
+from ..runtime import Verbose, check_count, check_positive
 from ..training import Schedule, train_classifier
-from .base import Members, check_positive
+from .base import Members
 from .checkpoints import Result
 from .loaders import portable, reseeded
 from .parallel import ParallelTeacher

@@ -11,8 +11,8 @@ from ..adapters.network import Network
 from ..adapters.rows import Batch, Rows
 from ..job import Job
 from ..readout import Readout
-from ..runtime import check_choice, check_count
-from .base import Teacher, check_positive
+from ..runtime import check_choice, check_count, check_positive
+from .base import Teacher
 from .curvature import Gaussian, check_dense
 from .kronecker import fit_kronecker
 from .last_layer import LastLayer, check_draws, last_layer_size

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..adapters.models import private_copy
 from ..adapters.rows import Batch, Rows
 from ..job import Job
-from ..runtime import Verbose, check_choice, check_count, check_fraction
-from .base import Members, check_positive
+from ..runtime import Verbose, check_choice, check_count, check_fraction, check_positive
+from .base import Members
 from .chains import Chain, Plan, diagnose
 from .checkpoints import Result
 from .last_layer import LastLayer, check_draws

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from ..adapters.rows import Batch
 from ..job import Job
-from ..runtime import check_count
+from ..runtime import check_count, check_positive
 from ..training import Schedule, train
-from .base import Members, Teacher, check_positive
+from .base import Members, Teacher
 from .objective import Objective
 from .weights import Logits, check_copies, flatten, networks_at, working_copy
 
