@@ -209,8 +209,8 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
         """The user's data as batches, with labels if they are asked for and present."""
         self._require_fit()
         classes = self.classes_ if labels else None
-        if isinstance(data, Tensor):
-            yield from self.network_.batches(data, self.unpack, classes)
+        if isinstance(data, Tensor) and self.network_.takes_whole(data):
+            yield Batch({"0": data.detach() if data.requires_grad else data})
             return
         with nullcontext() if is_array(data) else generators_kept():  # a DataLoader draws a seed
             batches = self.network_.batches(self._table_checked(data), self.unpack, classes)
@@ -218,8 +218,9 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
 
     def _run(self, batch: Batch, module: Any = None) -> Arrays:
         """Checked outputs for one batch. A `Readout` adds its network's "logits"."""
+        module = self.module_ if module is None else module
         with torch.inference_mode():
-            outputs = _arrays((self.module_ if module is None else module)(batch.inputs))
+            outputs = _arrays((module.quick if isinstance(module, Readout) else module)(batch.inputs))
         if not np.isfinite(outputs["score"]).all():
             check_inputs(batch)
             check_logits(self.network_.observe([batch]).logits)
@@ -300,7 +301,7 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
 
 
 def _arrays(outputs: Outputs) -> Arrays:
-    return {name: value.numpy(force=True) for name, value in outputs.items()}
+    return {name: value.numpy(force=True) if isinstance(value, Tensor) else value for name, value in outputs.items()}
 
 
 def _joined(parts: list[Arrays]) -> Arrays:

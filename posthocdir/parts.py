@@ -13,6 +13,8 @@ class Part(nn.Module):
     ``__init__``, after passing every argument up; those are saved by their weights.
     """
 
+    runs_on_numpy = False  # whether `forward` works on the view that `on_numpy` gives
+
     def __init__(self, **fields: Any) -> None:
         super().__init__()
         self.field_names = tuple(fields)
@@ -27,3 +29,12 @@ class Part(nn.Module):
     def fields(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.field_names}
         return {name: list(value) if isinstance(value, nn.ModuleList) else value for name, value in values.items()}
+
+    def on_numpy(self) -> Any:
+        """A view of this part on the CPU with NumPy arrays for its tensors, for methods written with `arrays`."""
+        view = object.__new__(type(self))
+        for name, value in self.fields().items():
+            if isinstance(value, Tensor):
+                value = value.detach().numpy()
+            view.__dict__[name] = value.on_numpy() if isinstance(value, Part) else value
+        return view

@@ -1,12 +1,17 @@
 """The usual shape of a fitted method: one run of a network, then a small head."""
 
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .adapters.network import Network, Observation
 from .parts import Part
 from .runtime import full_precision
 
+NUMPY_ROWS = 8
 Outputs = dict[str, Tensor]
 
 
@@ -17,17 +22,41 @@ class Readout(Part):
     """
 
     network: Network
-    head: nn.Module
+    head: Part
 
     def forward(self, inputs: dict[str, Tensor]) -> Outputs:
         seen = self.network(inputs)
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        if _autocasting():
             with full_precision():
                 return self.read(seen)
         return self.read(seen)
 
     def read(self, seen: Observation) -> Outputs:
-        outputs = self.head(seen)
-        # a value that is not finite must reach the score, whatever the head made of it
-        taint = seen.logits.sum(1) + seen.scale
-        return {**outputs, "score": torch.add(outputs["score"], taint - taint), "logits": seen.logits}
+        return _completed(self.head(seen), seen)
+
+    def quick(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """`forward`, but with the head on NumPy where that is faster: a few rows on the CPU."""
+        network, rows = self.network, next(iter(inputs.values())).shape[0]
+        if rows > NUMPY_ROWS or not self.head.runs_on_numpy or not network.anchor.is_cpu or _autocasting():
+            return self(inputs)
+        logits, features, layers, scale = network.forward(inputs)
+        arrays: list[Any] = [x.numpy() for x in (logits, features, scale, *layers)]
+        seen = Observation(arrays[0], arrays[1], tuple(arrays[3:]), arrays[2])
+        with np.errstate(all="ignore"):  # the caller checks the score
+            return _completed(self._view.forward(seen), seen)
+
+    @cached_property
+    def _view(self) -> Any:
+        return self.head.on_numpy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_view"}
+
+
+def _autocasting() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+def _completed(outputs: Outputs, seen: Observation) -> Outputs:
+    taint = seen.logits.sum(1) + seen.scale  # a value that is not finite must reach the score
+    return {**outputs, "score": outputs["score"] + (taint - taint), "logits": seen.logits}

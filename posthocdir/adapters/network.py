@@ -14,8 +14,8 @@ from .batches import NO_ROWS, Signature, Unpack, call, raw_batches
 from .labels import encode_labels
 from .models import private_copy
 from .outputs import as_logits, output_tensor
-from .rows import Batch
-from .taps import CAPTURE, INPUT, Tap, remove_taps
+from .rows import BATCH_ROWS, BATCH_VALUES, Batch
+from .taps import CAPTURE, INPUT, Tap, remove_taps, single
 
 
 class Observation(NamedTuple):
@@ -24,7 +24,7 @@ class Observation(NamedTuple):
     logits: Tensor  # (rows, classes)
     features: Tensor  # (rows, features), the input of the head
     layers: tuple[Tensor, ...]  # the pooled input and inner activations, each (rows, width)
-    scale: Tensor  # (rows,), root mean square of the floating-point inputs
+    scale: Tensor  # (rows,), Euclidean length of the floating-point inputs
 
     def columns(self) -> dict[str, Tensor]:
         layers = {f"layer{i}": layer for i, layer in enumerate(self.layers)}
@@ -157,6 +157,11 @@ class Network(Part):
         if empty:
             raise ValueError(NO_ROWS)
 
+    def takes_whole(self, x: Tensor) -> bool:
+        """Whether `x` is one batch as it stands."""
+        fits = x.ndim == len(self.input_shape) + 1 and x.layout is torch.strided
+        return fits and 0 < x.shape[0] <= BATCH_ROWS and x.numel() <= BATCH_VALUES
+
     def batch(self, raw: Any, unpack: Unpack | None, classes: np.ndarray | None) -> Batch:
         inputs, labels = self.signature.split(raw, unpack)
         first = next(iter(inputs.values()))
@@ -173,9 +178,14 @@ class Network(Part):
     def prepare(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Inputs on the model's device, in its floating-point type."""
         anchor, always = self.anchor, all(self.float_inputs)
-        return {
-            key: x.to(anchor) if always or x.is_floating_point() else x.to(anchor.device) for key, x in inputs.items()
-        }
+        dtype, device = anchor.dtype, anchor.device
+
+        def prepared(x: Tensor) -> Tensor:
+            if x.dtype is dtype and x.device == device:
+                return x
+            return x.to(device, dtype if always or x.is_floating_point() else None)
+
+        return {key: prepared(x) for key, x in inputs.items()}
 
     def user_inputs(self, inputs: dict[str, Tensor]) -> Any:
         """Inputs as a user's own callable expects them: a tensor, a tuple or a dict."""
@@ -204,11 +214,12 @@ class Network(Part):
         floats = [x for x in inputs.values() if x.is_floating_point()]
         values: dict[str, Tensor] = {}
         if floats:  # before the model runs, since it may change its input in place
-            rows = [x.reshape(x.shape[0], -1) for x in floats]
-            flat = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
-            values["scale"] = torch.linalg.vector_norm(flat.detach().float(), dim=1) * flat.shape[1] ** -0.5
+            x = floats[0]
+            if len(floats) > 1 or x.ndim == 1:
+                x = torch.cat([part.reshape(part.shape[0], -1) for part in floats], 1)
+            values["scale"] = torch.linalg.vector_norm(single(x), dim=tuple(range(1, x.ndim)))
             if self.input_tap is not None:
-                values[self.input_tap.slot] = self.input_tap.read(None, floats[0].detach(), None)
+                values[self.input_tap.slot] = self.input_tap.read(None, floats[0], None)
         CAPTURE.values, CAPTURE.mask = values, self.real_positions(inputs)
         try:
             output = call(self.model, inputs, self.takes_dict)
@@ -217,7 +228,7 @@ class Network(Part):
         if "logits" in values and self.head_scale is not None:  # a softmax has rounded the small classes away
             logits = as_logits(self.head_scale * values["logits"], "logits")
         else:
-            logits = as_logits(output_tensor(output).float(), self.output)
+            logits = as_logits(single(output_tensor(output)), self.output)
         features = values["features"] if "features" in values else logits - logits.mean(1, keepdim=True)
         scale = values["scale"] if floats else torch.ones_like(logits[:, 0])
         return Observation(logits, features, tuple(values[slot] for slot in self.layer_slots), scale)

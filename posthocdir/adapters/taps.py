@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,16 +30,32 @@ def first_tensor(value: Any) -> Tensor | None:
     return first_tensor(value[0]) if isinstance(value, tuple | list) and value else None
 
 
+def single(x: Tensor) -> Tensor:
+    """float32, without the cost of a call to torch when it is so already."""
+    return x if x.dtype is torch.float32 else x.float()
+
+
+@lru_cache(maxsize=32)
+def _quarters(height: int, width: int) -> Tensor:
+    """The weights, shaped (4, pixels), with which adaptive pooling averages an image into 2 × 2 cells."""
+    with torch.inference_mode(False):
+        rows, columns = (F.adaptive_avg_pool1d(torch.eye(size, dtype=torch.float32), 2).T for size in (height, width))
+        return torch.kron(rows.contiguous(), columns.contiguous())
+
+
 def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
     """One vector per row.
 
     `style` is "flat" for every value, "first" or "last" for a mean over all but that channel axis, or "grid2", say, for
     the means of an image's 2 × 2 cells.
     """
-    x = x.float()
+    x = single(x)
     if x.ndim == 2 or style == "flat":
-        return x.flatten(1)
+        return x if x.ndim == 2 else x.flatten(1)
     if style.startswith("grid"):
+        if style == "grid2" and x.is_cpu and x.is_contiguous() and not torch.compiler.is_compiling():
+            # a product is three times as fast as pooling here
+            return single(F.linear(x.flatten(2), _quarters(*x.shape[2:]))).flatten(1)
         return F.adaptive_avg_pool2d(x, int(style[4:])).flatten(1)
     x = x.flatten(2) if style == "first" else x.flatten(1, -2).mT
     if mask is None:

@@ -9,13 +9,15 @@ import math
 import torch
 from torch import Tensor
 
+from ..arrays import Array, at_least, at_most, cast, digamma, namespace
+
 SHIFT = 6.0  # the asymptotic series is accurate from here up
 TINY = 1e-37
 
 
-def entropy(probs: Tensor) -> Tensor:
+def entropy(probs: Array) -> Array:
     """−Σ p ln p."""
-    return -(probs * probs.clamp_min(TINY).log()).sum(-1)
+    return -(probs * namespace(probs).log(at_least(probs, TINY))).sum(-1)
 
 
 def total_uncertainty(alpha: Tensor) -> Tensor:
@@ -87,24 +89,25 @@ def differential_entropy(alpha: Tensor) -> Tensor:
     return (g(wide, 1).sum(-1) - g(wide.sum(-1), alpha.shape[-1])).to(alpha.dtype)
 
 
-def epistemic_with_prior(alpha: Tensor) -> Tensor:
+def epistemic_with_prior(alpha: Array) -> Array:
     """`epistemic_uncertainty` in a tenth of the operations, for α whose smaller entries sum to 0.01 or more.
 
     There h(α₀) − h(α_top) needs no care, and float64's digamma is accurate until h has levelled off. Graphs for
     export, and devices without float64, take the series.
     """
-    if torch.compiler.is_compiling() or alpha.device.type == "mps":
+    xp = namespace(alpha)
+    if xp is torch and (torch.compiler.is_compiling() or alpha.device.type == "mps"):
         return epistemic_uncertainty(alpha)
-    precision = alpha.sum(-1, keepdim=True)
-    x = torch.cat([alpha, precision], -1).double().clamp_max(1e7)
-    h = x * ((x + 1).digamma() - x.log())
-    return (h.sum(-1) - 2 * h[..., -1]).to(alpha.dtype) / precision[..., 0]
+    precision = alpha.sum(-1)
+    x = cast(at_most(xp.concatenate([alpha, precision[..., None]], -1), 1e7), xp.float64)
+    h = x * (digamma(x + 1) - xp.log(x))
+    return cast(h.sum(-1) - 2 * h[..., -1], alpha.dtype) / precision
 
 
-def summarise(alpha: Tensor, has_prior: bool = False) -> dict[str, Tensor]:
+def summarise(alpha: Array, has_prior: bool = False) -> dict[str, Array]:
     """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information."""
     epistemic = epistemic_with_prior(alpha) if has_prior else epistemic_uncertainty(alpha)
-    return {"alpha": alpha, **decomposition(alpha / alpha.sum(-1, keepdim=True), epistemic)}
+    return {"alpha": alpha, **decomposition(alpha / alpha.sum(-1)[..., None], epistemic)}
 
 
 def summarise_samples(logits: Tensor) -> dict[str, Tensor]:
@@ -120,7 +123,7 @@ def summarise_samples(logits: Tensor) -> dict[str, Tensor]:
     return decomposition(mean[..., 0, :], (mean * terms).sum(-1).mean(-1))
 
 
-def decomposition(probs: Tensor, epistemic: Tensor) -> dict[str, Tensor]:
+def decomposition(probs: Array, epistemic: Array) -> dict[str, Array]:
     """Split the entropy of `probs`, given its epistemic part, which is also the score."""
-    total = entropy(probs).maximum(epistemic)
+    total = namespace(probs).maximum(entropy(probs), epistemic)
     return {"probs": probs, "total": total, "aleatoric": total - epistemic, "epistemic": epistemic, "score": epistemic}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.network import Observation
+from ..arrays import Array, at_least, at_most, namespace, softmax
 from ..dirichlet.measures import summarise
 from ..job import Job
 from ..parts import Part
@@ -19,60 +20,62 @@ from .discount import CAUSES, Discount, fit_discount
 from .support import fit_support
 
 PRIOR = 0.3
-FLOOR = 3.0  # the held-out 5th percentile of ln e is raised to this
+FLOOR = 4.0  # the held-out 5th percentile of ln e is raised to this
 KNEE = 1.0  # ln e is compressed logarithmically below this
 MAX_LOG_EVIDENCE = 27.0
 RARE_SHARE = 0.5  # of an even share of the rows
 
 
-def concentration(log_evidence: Tensor, probs: Tensor) -> Tensor:
-    return log_evidence.exp() * probs + PRIOR / probs.shape[-1]
+def concentration(log_evidence: Array, probs: Array) -> Array:
+    return namespace(probs).exp(log_evidence) * probs + PRIOR / probs.shape[-1]
 
 
 class DirichletHead(Part):
-    student: nn.Module  # from an Observation to logits and the ln e that imitates the teacher, shaped (rows, 1)
+    """It runs on NumPy too, so it calls its parts' methods directly."""
+
+    runs_on_numpy = True
+
+    student: nn.Module  # from an Observation to the ln e that imitates the teacher, shaped (rows, 1)
     discount: Discount | None
     levels: Tensor  # (classes, 1): added to ln e, by predicted class
     temperature: float
 
-    def causes(self, seen: Observation) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the predicted class, and the log evidence lost to each cause."""
-        logits, log_evidence = self.student(seen)
-        top, label = logits.max(1)
-        discount = self.discount
+    def causes(self, seen: Observation) -> tuple[Array, Array]:
+        """The predicted class, and the log evidence lost to each cause."""
+        log_evidence, label, discount = self.student.forward(seen), seen.logits.argmax(1), self.discount
         if discount is None:
-            return logits, label, -log_evidence
-        return logits, label, discount(seen, label, (top - logits.mean(1))[:, None], log_evidence)
+            return label, -log_evidence
+        return label, discount.weigh(discount.signals(seen, label, log_evidence))
 
-    def log_evidence(self, label: Tensor, causes: Tensor) -> Tensor:
-        raw = self.levels.index_select(0, label) - causes.sum(1, keepdim=True)
-        return raw.clamp(KNEE, MAX_LOG_EVIDENCE) - (KNEE - raw).relu().log1p()
+    def log_evidence(self, label: Array, causes: Array) -> Array:
+        raw = at_most(self.levels[label] - causes.sum(1)[:, None], MAX_LOG_EVIDENCE)
+        kept = at_least(raw, KNEE)
+        return kept - namespace(raw).log1p(kept - raw)
 
     def forward(self, seen: Observation) -> Outputs:
-        logits, label, causes = self.causes(seen)
-        alpha = concentration(self.log_evidence(label, causes), (logits / self.temperature).softmax(1))
+        label, causes = self.causes(seen)
+        alpha = concentration(self.log_evidence(label, causes), softmax(seen.logits / self.temperature))
         return {"label": label, **summarise(alpha, has_prior=True)}
 
     def explain(self, seen: Observation) -> dict[str, Tensor]:
-        return dict(zip(CAUSES, self.causes(seen)[2].unbind(1), strict=False))
+        return dict(zip(CAUSES, self.causes(seen)[1].unbind(1), strict=False))
 
     def imitation(self, seen: Observation) -> Tensor:
         """α as it was distilled, before the discount, the floor and the temperature."""
-        logits, log_evidence = self.student(seen)
-        return concentration(log_evidence.clamp_max(MAX_LOG_EVIDENCE), logits.softmax(1))
+        return concentration(self.student(seen).clamp_max(MAX_LOG_EVIDENCE), seen.logits.softmax(1))
 
 
 @torch.no_grad()
 def fit_dirichlet_head(student: nn.Module, job: Job, support: bool, false_alarm_rate: float) -> DirichletHead:
     """Set the discount, the level of evidence and the temperature on the job's held-out rows."""
     held, classes = job.held_seen, job.network.n_classes
-    logits, learnt = student.cpu()(held)
+    logits, learnt = held.logits, student.cpu()(held)
     discount = None
     if support:
         largest = float(job.summary.sample.scale.max())
-        discount = fit_discount(fit_support(job.network, job.summary), held._replace(logits=logits), learnt, largest)
+        discount = fit_discount(fit_support(job.network, job.summary), held, learnt, largest)
     head = DirichletHead(student=student, discount=discount, levels=torch.zeros(classes, 1), temperature=1.0)
-    _, label, causes = head.causes(held)
+    label, causes = head.causes(held)
     lost = causes.sum(1)
     if support:
         head.levels[:, 0] = _rare_class_relief(lost, label, job.summary.class_counts, false_alarm_rate)

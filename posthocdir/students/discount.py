@@ -4,25 +4,25 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..adapters.network import Observation
+from ..arrays import Array, at_least, namespace, softplus
 from ..parts import Part
 from .support import SOFTNESS, TINY, Support
 
-# Each cause is standardised on held-out rows as z, and counts slope · z + hinge · softplus(2 (z − knot)) / 2.
+# Each cause is standardised on held-out rows as z, and counts slope · z + hinge · softplus(2 (z − knot)).
 # The Mahalanobis distances are noise on near shifts and decisive on far ones, hence their hinges.
 CAUSES = {  # name: (slope, hinge, knot)
     "teacher": (0.2, 0.0, 0.0),
     "alignment": (0.4, 0.0, 0.0),  # the top logit's margin, per unit length of the last features
-    "prototypes": (0.35, 0.0, 0.0),  # distance to the predicted class's prototypes
+    "prototypes": (0.6, 0.0, 0.0),  # distance to the predicted class's prototypes
     "rival_class": (1.0, 0.0, 0.0),  # the same, relative to the other classes' prototypes
-    "features": (0.0, 0.9, 1.4),
-    "layers": (0.3, 1.5, 1.3),
-    "input_scale": (0.0, 10.0, 0.0),  # a leading normalisation hides it from every layer
+    "features": (0.15, 0.4, 1.5),
+    "layers": (0.05, 0.65, 1.5),
+    "input_scale": (0.0, 5.0, 0.0),  # a leading normalisation hides it from every layer
 }
 SCALE_MARGIN = 8  # how many times larger than any training row an input may be
-MIN_SPREAD = 2.0  # of log evidence, in nats
+MIN_SPREAD = 1.5  # of log evidence, in nats
 
 
 class Discount(Part):
@@ -35,26 +35,21 @@ class Discount(Part):
     hinges: Tensor
     knots: Tensor
 
-    def signals(self, seen: Observation, label: Tensor, margin: Tensor, log_evidence: Tensor) -> Tensor:
+    def signals(self, seen: Observation, label: Array, log_evidence: Array) -> Array:
         """Columns: the teacher's log evidence, alignment, log input scale, then the logs of `Support`'s."""
-        distances = self.support(seen, label)
-        logs = torch.cat([seen.scale[:, None], distances], 1).clamp(TINY, 1 / TINY).log()
-        return torch.cat([log_evidence, margin / distances[:, 3:4], logs], 1)
+        xp, distances = namespace(label), self.support.forward(seen, label)
+        logs = xp.log(at_least(xp.concatenate([seen.scale[:, None], distances], 1), TINY))
+        margin = xp.amax(seen.logits, 1) - seen.logits.sum(1) / seen.logits.shape[1]
+        return xp.concatenate([log_evidence, margin[:, None] / distances[:, 3:4], logs], 1)
 
-    def forward(self, seen: Observation, label: Tensor, margin: Tensor, log_evidence: Tensor) -> Tensor:
-        return self.weigh(self.signals(seen, label, margin, log_evidence))
-
-    def weigh(self, signals: Tensor) -> Tensor:
-        # Clamped, since no cause may outvote the rest in a row's favour
-        z = torch.addmm(self.offsets, signals, self.weights).clamp_min(-4)
-        return torch.addcmul(self.slopes * z, self.hinges, F.softplus(z - self.knots, beta=2))
+    def weigh(self, signals: Array) -> Array:
+        z = at_least(signals @ self.weights + self.offsets, -4.0)  # no cause may outvote the rest in a row's favour
+        return self.slopes * z + self.hinges * softplus(2 * (z - self.knots))
 
 
 def fit_discount(support: Support, held: Observation, log_evidence: Tensor, largest_input: float) -> Discount:
     """Standardise each cause on the `held` rows, whose log evidence by the teacher is given."""
-    top, label = held.logits.max(1)
-    margin = (top - held.logits.mean(1))[:, None]
-    signals = Discount(support=support).signals(held, label, margin, log_evidence).double()
+    signals = Discount(support=support).signals(held, held.logits.argmax(1), log_evidence).double()
     teacher, alignment, scale, nearest, own, rival, _, *layers, features = torch.eye(signals.shape[1]).double()
 
     def standardised(column: Tensor, least: float = 0.05) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ..adapters.network import Observation
 from ..adapters.rows import Batch, Rows
+from ..arrays import Array, at_least, matmul, namespace, top_log_probs
 from ..job import Job
 from ..parts import Part
 from ..readout import Readout
@@ -33,13 +33,13 @@ class EvidenceNetwork(Part):
     output_bias: Tensor
 
     @staticmethod
-    def inputs(seen: Observation) -> Tensor:
-        top = seen.logits.log_softmax(1).topk(min(TOP_CLASSES, seen.logits.shape[1])).values
-        return torch.cat([seen.features, top], 1)
+    def inputs(seen: Observation) -> Array:
+        top = top_log_probs(seen.logits, min(TOP_CLASSES, seen.logits.shape[1]))
+        return namespace(top).concatenate([seen.features, top], 1)
 
-    def forward(self, seen: Observation) -> tuple[Tensor, Tensor]:
-        hidden = F.linear(self.inputs(seen), self.hidden_weight, self.hidden_bias).relu()
-        return seen.logits, F.linear(hidden, self.output_weight, self.output_bias)
+    def forward(self, seen: Observation) -> Array:
+        hidden = at_least(matmul(self.inputs(seen), self.hidden_weight) + self.hidden_bias, 0.0)
+        return hidden @ self.output_weight + self.output_bias
 
 
 def fit_evidence(seen: Observation, target: Tensor, loss: str, schedule: Schedule) -> EvidenceNetwork:
@@ -65,9 +65,9 @@ def fit_evidence(seen: Observation, target: Tensor, loss: str, schedule: Schedul
     train(network, objective, rows, schedule, description="Distilling")
     weight = hidden.weight.detach() / scale
     return EvidenceNetwork(
-        hidden_weight=weight,
+        hidden_weight=weight.T.contiguous(),
         hidden_bias=hidden.bias.detach() - weight @ mean,
-        output_weight=spread * output.weight.detach(),
+        output_weight=spread * output.weight.detach().T.contiguous(),
         output_bias=centre + spread * output.bias.detach(),
     )
 

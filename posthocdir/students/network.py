@@ -132,10 +132,10 @@ class NetworkStudent(BaseEstimator):
                 for part in (rows, held)
             )
         network = job.network.trainable_copy()
-        split = head.split if self.link == "exp" else head
 
         def loss(batch: Batch) -> Tensor:
-            logits, log_evidence = split(network(batch.inputs))
+            seen = network(batch.inputs)
+            logits, log_evidence = head.split(seen) if self.link == "exp" else (seen.logits, head(seen))
             fit = regulariser(self.loss, logits, log_evidence, batch.extra["target"], self.link == "evidence")
             if self.loss == "mutual_information":  # that term leaves the mean free
                 fit = fit / 10 + F.kl_div(logits.log_softmax(1), batch.extra["mean"], reduction="none").sum(1)

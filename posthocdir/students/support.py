@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from ..adapters.network import Network, Observation
 from ..adapters.summary import Summary
 from ..adapters.taps import INPUT
+from ..arrays import Array, at_least, matmul, namespace
 from ..parts import Part
 from ..runtime import draw_seed
 
@@ -23,7 +24,8 @@ PROTOTYPES = 512  # shared equally among the classes, with at least one each
 CLUSTER_ROWS = 3  # the fewest rows per prototype, on average
 FIT_ROWS = 10_000
 SOFTNESS = 16  # a prototype counts as its squared distance to the power −SOFTNESS
-TINY = 1e-30
+FARTHEST = 0.01  # the least ratio to the nearest that counts, which keeps that power within float32
+TINY = 1e-33
 
 
 class Support(Part):
@@ -36,8 +38,10 @@ class Support(Part):
 
     matrix: Tensor  # every depth's linear map, flattened and joined
     shapes: list[list[int]]  # their shapes
-    divisors: Tensor  # for each coordinate, the depth whose length divides it; one past the last for none
+    members: Tensor  # (values, depths + 1): 1 where a value belongs to a depth
+    least_squares: Tensor  # added to each squared length: next to nothing, and 1 for the empty last depth
     order: Tensor  # puts the joint coordinates first
+    divisors: Tensor  # for each coordinate, the depth whose length divides it
     centres: Tensor  # (classes, coordinates)
     segments: Tensor  # (coordinates, distances): 1 where a coordinate belongs; the first distance is the joint one
     prototypes: Tensor  # (joint coordinates, prototypes), times −2
@@ -45,27 +49,29 @@ class Support(Part):
     prototype_classes: Tensor
     absent: Tensor  # (classes, 1): 1 for a class without prototypes, which borrows the others'
 
-    def coordinates(self, seen: Observation) -> tuple[Tensor, Tensor]:
+    def coordinates(self, seen: Observation) -> tuple[Array, Array]:
         """Every coordinate before centring, and the length of the last features."""
-        depths = (*seen.layers, seen.features)
-        matrices = self.matrix.split([rows * columns for rows, columns in self.shapes])
-        lengths = torch.stack([torch.linalg.vector_norm(x, dim=1) for x in depths], 1).clamp_min(1e-12)
-        mapped = torch.cat([x @ m.view(shape) for x, m, shape in zip(depths, matrices, self.shapes, strict=True)], 1)
-        scaled = mapped / F.pad(lengths, (0, 1), value=1.0).index_select(1, self.divisors)
-        return scaled.index_select(1, self.order), lengths[:, -1:]
+        xp, depths, mapped, start = namespace(seen.logits), (*seen.layers, seen.features), [], 0
+        for x, (rows, columns) in zip(depths, self.shapes, strict=True):
+            mapped.append(matmul(x, self.matrix[start : start + rows * columns].reshape(rows, columns)))
+            start += rows * columns
+        values = xp.concatenate(depths, 1)
+        lengths = xp.sqrt(matmul(values * values, self.members) + self.least_squares)
+        return xp.concatenate(mapped, 1)[:, self.order] / lengths[:, self.divisors], lengths[:, -2:-1]
 
-    def forward(self, seen: Observation, label: Tensor) -> Tensor:
+    def forward(self, seen: Observation, label: Array) -> Array:
+        xp, prototypes = namespace(label), self.prototypes
         coordinates, length = self.coordinates(seen)
-        offsets = coordinates - self.centres.index_select(0, label)
-        squares, prototypes = offsets.square() @ self.segments, self.prototypes
-        distances = torch.addmm(self.prototype_norms + squares[:, :1], offsets[:, : len(prototypes)], prototypes)
-        distances = distances.clamp_min(1e-4)  # rounding decides below this
-        nearest = distances.amin(1, keepdim=True)
-        weights = (nearest / distances).pow(SOFTNESS)
+        offsets = coordinates - self.centres[label]
+        squares = matmul(offsets * offsets, self.segments)
+        distances = matmul(offsets[:, : prototypes.shape[0]], prototypes) + self.prototype_norms + squares[:, :1]
+        distances = at_least(distances, 1e-4)  # rounding decides below this
+        nearest = xp.amin(distances, 1)[:, None]
+        weights = at_least(nearest / distances, FARTHEST) ** SOFTNESS
         own = weights * (self.prototype_classes == label[:, None])
-        rival = (weights - own).sum(1, keepdim=True)
-        own = torch.addcmul(own.sum(1, keepdim=True), rival, self.absent.index_select(0, label))
-        return torch.cat([nearest, own, rival, length, squares[:, 1:]], 1)
+        rival = (weights - own).sum(1)[:, None]
+        own = own.sum(1)[:, None] + rival * self.absent[label]
+        return xp.concatenate([nearest, own, rival, length, squares[:, 1:]], 1)
 
 
 class _Map(NamedTuple):
@@ -161,7 +167,9 @@ def fit_support(network: Network, summary: Summary) -> Support:
     fields = {
         "matrix": torch.cat([matrix.flatten() for matrix in matrices]),
         "shapes": [list(matrix.shape) for matrix in matrices],
-        "divisors": torch.tensor([m.depth if m.unit else depths for m in maps]).repeat_interleave(widths),
+        "members": torch.eye(depths, depths + 1).repeat_interleave(torch.tensor(list(map(len, matrices))), 0),
+        "least_squares": torch.tensor([1e-24] * depths + [1]),
+        "divisors": torch.tensor([m.depth if m.unit else depths for m in maps]).repeat_interleave(widths)[order],
         "order": order,
         "centres": torch.cat([m.centres for m in maps], 1)[:, order],
         "segments": F.one_hot(segment[order]).float(),
