@@ -1,5 +1,6 @@
 """Reading the data folder. docs/benchmarks.md says how to fill it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ class Task:
     test: Any
     ood: dict[str, Any]
     members: list[nn.Module] = field(default_factory=list)
+    shifted: dict[str, Labelled] = field(default_factory=dict)  # the same classes, changed or from another source
+    grow: Callable[[int], nn.Module] | None = None  # the network trained from another start, by its number
+    about: dict[str, Any] = field(default_factory=dict)  # recorded with each result
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,15 @@ def residual_cnn(channels: int, classes: int, width: int = 16) -> nn.Module:
     return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, classes))
 
 
+def resnet18(classes: int) -> nn.Module:
+    """With the usual stem for 32 × 32 images."""
+    import torchvision
+
+    model = torchvision.models.resnet18(num_classes=classes)
+    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+    return model
+
+
 class RowTransformer(nn.Module):
     """Reads a 28 × 28 image as 14 strips and a class token."""
 

@@ -1,0 +1,148 @@
+"""Every row of every table: its name, and how its method is set up and fitted."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from sklearn.frozen import FrozenEstimator
+
+from posthocdir import SGHMC, SGLD, DirichletDistiller, Ensemble, HeadStudent, Laplace, NetworkStudent, methods
+
+from .data import Task
+from .features import last_layer_task
+from .peers import LaplaceTorch, PytorchOod
+from .recipes import Recipe
+
+DEFAULT = "Default"
+PAPER_STUDENT = {"link": "exp", "perturb": False, "optimizer": "sgd", "learning_rate": 1e-2}
+RHOS, DEPTHS, SIZES = (25, 30, 40, 65), (15, 20), (5, 10, 20)  # Dir-LA has ρ = 50, and Dir-ESB-NF ten couplings
+
+
+@dataclass
+class Bench:
+    """One task, and the methods fitted on it so far. Only its training and validation rows reach a `fit`."""
+
+    task: Task
+    recipe: Recipe
+    seed: int
+    seconds: dict[str, float] = field(default_factory=dict)  # of each fit, without those that it builds on
+    _fitted: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _last_layer(self) -> Task:
+        return last_layer_task(self.task)
+
+    def task_of(self, name: str) -> Task:
+        return self._last_layer if name in ON_FEATURES else self.task
+
+    def fitted(self, name: str) -> Any:
+        if name not in self._fitted:
+            task, method = self.task_of(name), METHODS[name](self)
+            if hasattr(method, "set_params"):
+                method.set_params(random_state=self.seed, verbose=False)
+            start = time.process_time()
+            self._fitted[name] = method.fit(task.model, task.train, validation=task.validation)
+            self.seconds[name] = time.process_time() - start
+        return self._fitted[name]
+
+    def teacher(self, name: str) -> FrozenEstimator:
+        return FrozenEstimator(self.fitted(name))
+
+    def ensemble(self, size: int) -> Ensemble:
+        assert self.task.grow is not None
+        return Ensemble(members=[self.task.grow(member) for member in range(size)])
+
+    def trained(self, method: Callable[..., Any], **settings: Any) -> Any:
+        return method(**self.recipe.training(self.task.train[0].shape[1]), **settings)
+
+    def dirichlet(self, teacher: str | None, **settings: Any) -> DirichletDistiller:
+        """Wang and Ji's Dir-X. No teacher means Laplace."""
+        student = NetworkStudent(**{"loss": "likelihood", "epochs": self.recipe.tuning_epochs, **settings})
+        return DirichletDistiller(teacher and self.teacher(teacher), student=student, support=False)
+
+
+@dataclass
+class Refinement:
+    """Its `fit` adds a flow to a copy of a fitted student."""
+
+    student: DirichletDistiller
+    couplings: int = 10
+
+    def fit(self, model: Any, data: Any, validation: Any) -> DirichletDistiller:
+        return copy.copy(self.student).refine_with_flow(data, validation, n_couplings=self.couplings)
+
+
+Setup = Callable[[Bench], Any]
+TRAINED = ("PriorNet", "PostNet", "Evidential", "DUQ", "DUE", "SNGP", "BeliefMatching")
+
+COMPARED: dict[str, Setup] = {
+    "Softmax": lambda b: methods.Softmax(),
+    "Mahalanobis": lambda b: methods.Mahalanobis(),
+    "KNN": lambda b: methods.KNN(),
+    "DDU": lambda b: methods.DDU(),
+    **{name: partial(Bench.trained, method=getattr(methods, name)) for name in TRAINED},
+    "Laplace": lambda b: Laplace(),
+    "RefinedLaplace": lambda b: methods.RefinedLaplace(),
+    "Ensemble": lambda b: b.ensemble(5),
+    "KnowledgeDistiller": lambda b: b.trained(methods.KnowledgeDistiller, teacher=b.teacher("Ensemble")),
+    "Dir-LA, as printed": lambda b: b.dirichlet(None, **PAPER_STUDENT),
+    "Dir-ESB, as printed": lambda b: b.dirichlet("Ensemble", **PAPER_STUDENT),
+    "Dir-LA": lambda b: b.dirichlet(None),
+    "Dir-ESB": lambda b: b.dirichlet("Ensemble"),
+    "Dir-ESB-NF": lambda b: Refinement(b.fitted("Dir-ESB")),
+    DEFAULT: lambda b: DirichletDistiller(),
+}
+SETTINGS: dict[str, Setup] = {
+    **{f"Dir-LA, ρ = {rho}": partial(Bench.dirichlet, teacher=None, rho=rho) for rho in RHOS},
+    **{f"Dir-ESB-NF, {n} couplings": lambda b, n=n: Refinement(b.fitted("Dir-ESB"), n) for n in DEPTHS},
+}
+CHAINS: dict[str, Setup] = {
+    "SGLD": lambda b: SGLD(**b.recipe.chain()),
+    "Dir-SGLD": lambda b: b.dirichlet("SGLD"),
+    "SGHMC": lambda b: SGHMC(**b.recipe.chain()),
+    "Dir-SGHMC": lambda b: b.dirichlet("SGHMC"),
+}
+
+
+def _weak(size: int) -> dict[str, Setup]:
+    teacher, student = f"Ensemble of {size}", f"Dir-ESB, weak, of {size}"
+    return {
+        teacher: lambda b: b.ensemble(size),
+        student: lambda b: b.dirichlet(teacher, epochs=1, perturb=False),
+        f"Dir-ESB-NF, weak, of {size}": lambda b: Refinement(b.fitted(student)),
+    }
+
+
+WEAK = {name: setup for size in SIZES for name, setup in _weak(size).items()}
+SINGLE_PASS: dict[str, Setup] = {
+    "Softmax": COMPARED["Softmax"],
+    "BeliefMatching, differential entropy": lambda b: b.trained(methods.BeliefMatching, measure="differential_entropy"),
+    "DDU, spectral norm": lambda b: b.trained(methods.DDU, spectral_norm=3),
+    DEFAULT: COMPARED[DEFAULT],
+}
+PARTS: dict[str, Setup] = {
+    DEFAULT: COMPARED[DEFAULT],
+    "Default, ensemble teacher": lambda b: DirichletDistiller(b.teacher("Ensemble")),
+    "Default, no transfer inputs": lambda b: DirichletDistiller(student=HeadStudent(perturb=False)),
+    "Default, no support": lambda b: DirichletDistiller(support=False),
+    "Default, no support, ensemble teacher": lambda b: DirichletDistiller(b.teacher("Ensemble"), support=False),
+    "Default, no support, no transfer inputs": lambda b: DirichletDistiller(
+        student=HeadStudent(perturb=False), support=False
+    ),
+}
+SIMPLE: dict[str, Setup] = {
+    "Entropy": COMPARED["Softmax"],
+    "5th-nearest cosine": lambda b: methods.KNN(k=5),
+    "Mahalanobis distance": lambda b: methods.Mahalanobis(normalize=False, ridge=1e-3),
+}
+DETECTORS = ("KNN", "ViM", "Mahalanobis", "RMD", "GMM", "EnergyBased")
+PEERS: dict[str, Setup] = {
+    "laplace-torch, entropy": lambda b: LaplaceTorch("entropy"),
+    "laplace-torch, mutual information": lambda b: LaplaceTorch("information"),
+    **{f"pytorch-ood {name}": lambda b, name=name: PytorchOod(name) for name in DETECTORS},
+}
+ON_FEATURES = SIMPLE | PEERS
+METHODS = COMPARED | SETTINGS | CHAINS | WEAK | SINGLE_PASS | PARTS | ON_FEATURES

@@ -1,0 +1,59 @@
+"""The figures of one fitted method on one task."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from posthocdir import evaluation as ev
+
+from .data import Task
+from .features import count_rows, labels_of
+
+
+def _if_defined(metric: Callable[..., float], *arrays: Any, **settings: Any) -> float | None:
+    try:
+        return metric(*arrays, **settings)
+    except ev.UndefinedMetricError:
+        return None
+
+
+def _calibration(answer: Any, data: Any) -> dict[str, float | None]:
+    y = labels_of(data).numpy()
+    correct = answer.label == y
+    return {
+        "accuracy": float(correct.mean()),
+        "nll": ev.nll(answer.probs, y),
+        "ece": ev.expected_calibration_error(answer.probs, y),
+        "entropy": ev.mean_entropy(answer.probs),
+        "alc": _if_defined(ev.alc, answer.total, correct),
+        "auprc_correct": _if_defined(ev.error_auprc, answer.total, correct, positive="correct"),
+        "auprc_wrong": _if_defined(ev.error_auprc, answer.total, correct),
+    }
+
+
+def measure(method: Any, task: Task) -> dict[str, Any]:
+    """Calibration on the test rows and under each shift, and how well `score` tells other rows from the test rows."""
+    start = time.process_time()
+    test = method.predict_uncertainty(task.test)
+    figures: dict[str, Any] = {"predict_seconds": time.process_time() - start, "test": _calibration(test, task.test)}
+    for name, data in task.ood.items():
+        score = ev.ood_score(test.score, method.predict_uncertainty(data).score)
+        figures.setdefault("ood", {})[name] = asdict(score)
+    for name, data in task.shifted.items():
+        answer = method.predict_uncertainty(data)
+        auroc = ev.ood_score(test.score, answer.score).auroc
+        figures.setdefault("shifted", {})[name] = {**_calibration(answer, data), "auroc": auroc}
+    if hasattr(method, "flow_gain_"):
+        figures["flow_gain"] = method.flow_gain_
+    return figures
+
+
+def describe(task: Task) -> dict[str, Any]:
+    """The sizes of the network and of each set."""
+    sets = {"train": task.train, "validation": task.validation, "test": task.test, **task.ood, **task.shifted}
+    return {
+        **task.about,
+        "weights": sum(weights.numel() for weights in task.model.parameters()),
+        "rows": {name: count_rows(data) for name, data in sets.items()},
+    }

@@ -1,0 +1,63 @@
+"""The plots of the results pages."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .blocks import BACKBONE_PAIRS, LABELS, PEER_PAIRS, RIVALS, detection, levels, unseen_scores
+from .catalogue import DEFAULT
+from .figures import Figures
+from .paper_tasks import SHIFTS
+from .tables import FRESH_SEEDS, TUNING_SEEDS
+
+OURS, OTHERS = "#d55e00", "#7f8c99"
+LINES = {"Softmax": OTHERS, "Ensemble": "#0072b2", "Dir-LA": "#009e73", "Dir-ESB": "#cc79a7", DEFAULT: OURS}
+
+
+def peers(folder: Path) -> Figure:
+    figure = Figure((8, 6), layout="constrained")
+    ax, names = figure.subplots(), []
+    for table, pairs in (("peers", PEER_PAIRS), ("pretrained", BACKBONE_PAIRS)):
+        figures = Figures.read(folder, table)
+        for name, places in detection(pairs, "auroc").items():
+            rivals = [figures.mean(method, *places) for method in RIVALS]
+            dots = ax.scatter(rivals, [len(names)] * len(rivals), 22, OTHERS, alpha=0.7, linewidths=0)
+            ours = ax.scatter(figures.mean(DEFAULT, *places), len(names), 50, OURS, "D", edgecolors="white")
+            names.append(name)
+    ax.set(xlabel="AUROC (%)", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    ax.grid(alpha=0.25)
+    figure.legend([ours, dots], [DEFAULT, "Each peer and simple score"], loc="outside upper right", ncols=2)
+    return figure
+
+
+def unseen(folder: Path) -> Figure:
+    figure = Figure((8, 4.2), layout="constrained")
+    ax = figure.subplots()
+    groups = (("Seeds never tuned on", FRESH_SEEDS, -0.2, OURS), ("Tuning seeds", TUNING_SEEDS, 0.2, OTHERS))
+    for label, seeds, offset, colour in groups:
+        scores = unseen_scores(folder, seeds)
+        leads = [row[-1] - row[-2] for row in scores.values()]
+        ax.barh([row + offset for row in range(len(leads))], leads, 0.38, color=colour, label=label)
+    ax.set(xlabel="The default's lead over the best simple score (AUROC points)", yticks=range(len(scores)))
+    ax.set(yticklabels=list(scores), ylim=(len(scores) - 0.4, -0.6))
+    ax.axvline(0, color="black", linewidth=0.8)
+    figure.legend(loc="outside upper right", ncols=2)
+    return figure
+
+
+def shifts(folder: Path) -> Figure:
+    figure, figures = Figure((10, 5.5), layout="constrained"), Figures.read(folder, "wang-ji")
+    units = ("MNIST, rotation (degrees)", "CIFAR-10, variance of the noise")
+    for axes, task, unit in zip(figure.subplots(2, 3), SHIFTS, units, strict=True):
+        for ax, metric in zip(axes, ("accuracy", "ece", "auroc"), strict=True):
+            places = levels(task, metric)
+            for method, colour in LINES.items():
+                values = [figures.mean(method, place) for place in places.values()]
+                ax.plot(list(places), values, ".-", color=colour, label=method)
+            ax.set(xlabel=unit, ylabel=LABELS[metric] + " (%)" * (metric != "ece"))
+            ax.grid(alpha=0.25)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=len(LINES))
+    return figure
+
+
+PLOTS = {"peers": peers, "unseen": unseen, "shifts": shifts}

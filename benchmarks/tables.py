@@ -1,0 +1,40 @@
+"""The tables: which methods meet which tasks, and on which seeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .catalogue import CHAINS, COMPARED, DEFAULT, PARTS, PEERS, SETTINGS, SIMPLE, SINGLE_PASS, WEAK
+from .data import Folder, Task
+from .paper_tasks import GENERALISATION, OOD, ood_task, shift_task
+from .pretrained_tasks import PRETRAINED
+from .recipes import Recipe
+from .unseen_tasks import UNSEEN, unseen_task
+
+TUNING_SEEDS, FRESH_SEEDS = (0, 1), (2, 3, 4)  # of the unseen classes. The default's constants come from the first
+
+
+@dataclass(frozen=True)
+class Table:
+    build: Callable[[str, Folder, Recipe, int], Task]
+    methods: dict[str, list[str]]  # by task
+    seeds: tuple[int, ...] = (0, 1, 2)
+
+
+TABLES = {
+    "wang-ji": Table(shift_task, dict.fromkeys(OOD, [*COMPARED])),
+    "ablations": Table(
+        ood_task, {"MNIST": [*SETTINGS, *CHAINS, *WEAK], "Fashion-MNIST": [*CHAINS], "CIFAR-10": [*SETTINGS]}
+    ),
+    "mai": Table(lambda name, *rest: GENERALISATION[name](*rest), dict.fromkeys(GENERALISATION, [*SINGLE_PASS])),
+    "peers": Table(ood_task, dict.fromkeys(OOD, [*SIMPLE, *PEERS, *PARTS])),
+    "pretrained": Table(
+        lambda name, folder, recipe, seed: PRETRAINED[name](folder),
+        dict.fromkeys(PRETRAINED, [*SIMPLE, *PEERS, DEFAULT]),
+        seeds=(0,),
+    ),
+    "unseen": Table(
+        lambda name, folder, recipe, seed: unseen_task(name, folder, seed),
+        dict.fromkeys(UNSEEN, [*SIMPLE, DEFAULT]),
+        seeds=TUNING_SEEDS + FRESH_SEEDS,
+    ),
+}
