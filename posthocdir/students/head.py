@@ -45,11 +45,14 @@ class EvidenceNetwork(Part):
 def fit_evidence(seen: Observation, target: Tensor, loss: str, schedule: Schedule) -> EvidenceNetwork:
     """Train on standardised inputs and outputs, then fold both scalings into the weights."""
     x, logits = EvidenceNetwork.inputs(seen), seen.logits
-    centre, spread = 4.0, 2.0
     if loss == "mutual_information":
         pieces = zip(logits.softmax(1).split(1024), target.split(1024), strict=True)
         target = torch.cat([matching_log_evidence(probs, information) for probs, information in pieces])
         centre, spread, logits = float(target.median()), float(target.std(correction=0)), logits[:, :0]
+    else:
+        few = logits[::8], target[::8]
+        costs = [regulariser(loss, few[0], torch.tensor([[float(level)]]), few[1]).median() for level in range(16)]
+        centre, spread = float(torch.stack(costs).argmin()), 1.0
     mean, variance = x.mean(0), x.var(0, correction=0)
     features = seen.features.shape[1]
     variance[:features] += variance[:features].mean()  # a nearly dead unit must not be amplified

@@ -1,0 +1,132 @@
+"""Time posthocdir beside its peers, as multiples of the model's own forward pass. Run it again to go on."""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthocdir import DirichletDistiller
+
+from .networks import perceptron
+from .speed_cases import CASES, CONTENDERS, SEVERAL_PASSES, VARIANTS, Backbone, Predict, Setting
+from .store import RESULTS, environment
+
+SECONDS = 1.5  # spent on each figure, after the fewest rounds
+
+
+def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
+    """Processor time on the CPU, where one thread runs; wall time on a GPU."""
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    start = clock()
+    work()
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return clock() - start
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+@torch.no_grad()
+def multiple(model: Backbone, predict: Predict, x: Tensor, rounds: int, warm: bool) -> tuple[float, float]:
+    """The median ratio to the bare model, timed in alternation, and the model's own seconds."""
+    bare, pairs = torch.inference_mode()(model.forward), []
+    predict(x if warm else x[:2])
+    while len(pairs) < rounds or sum(map(sum, pairs)) < SECONDS:
+        pairs.append([seconds(partial(run, x), x.device.type) for run in (bare, predict)])
+    return median(b / a for a, b in pairs), median(a for a, _ in pairs)
+
+
+def time_case(name: str, classes: int, device: str) -> dict[str, Any]:
+    case = CASES[name]
+    model = Backbone(case.encoder(), case.width, classes).eval().to(device)
+    x, batch = case.inputs(case.rows).to(device), case.inputs(256).to(device)
+    with torch.no_grad():  # spread the predictions over the classes, as training would
+        features = model.encoder(x[:256])
+        model.fc.weight *= 4 / model.fc(features).std(0).mean()
+        model.fc.bias -= model.fc(features).mean(0)
+        logits: list[Tensor] = []
+        one_pass = seconds(lambda: logits.extend(map(model, x.split(256))), device)
+    setting, cells = Setting(model, x, torch.cat(logits).argmax(1)), {}
+    for contender, build in CONTENDERS.items():
+        if contender in VARIANTS and (case.heavy or classes != 10):
+            continue
+        cell: dict[str, Any] = cells.setdefault(contender, {})
+        try:
+            before, built = peak_mib(), []
+            cost = seconds(lambda: built.append(build(setting)), device)  # noqa: B023
+            if contender not in (*SEVERAL_PASSES, *VARIANTS[1:]):
+                cell |= {"fit seconds": cost, "fit passes": cost / one_pass}
+            if contender == "posthocdir":
+                cell |= {"fit MiB": peak_mib() - before, "file MiB": saved_mib(setting.fitted)}
+            for size in (1,) if case.heavy and contender in SEVERAL_PASSES else (1, 256):
+                rounds = (3 if case.heavy else 9) if contender == "posthocdir" else 1
+                ratio, own = multiple(model, built[0], batch[:size], rounds, warm=contender in VARIANTS)
+                cell |= {f"batch {size}": ratio, f"model seconds {size}": own}
+        except NotImplementedError as reason:
+            cell["skipped"] = str(reason)
+    return cells
+
+
+def saved_mib(estimator: Any) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        estimator.save(Path(folder) / "saved")
+        return (Path(folder) / "saved").stat().st_size / 2**20
+
+
+def time_stream(rows: int, features: int, classes: int) -> dict[str, float]:
+    """Fit on rows that are made as they are read."""
+
+    def stream() -> Iterator[Tensor]:
+        return (torch.randn(500, 32) for _ in range(rows // 500))
+
+    model = perceptron(32, classes, features).eval()
+    cost = seconds(lambda: DirichletDistiller(random_state=0).fit(model, stream()))
+    return {"rows": rows, "features": features, "classes": classes, "seconds": cost, "peak MiB": peak_mib()}
+
+
+def _alone(work: Callable[[], Any]) -> Any:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")
+    return work()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--output", type=Path, default=RESULTS / "speed.json")
+    options = parser.parse_args()
+    machine = {**environment(), "device": "cpu" if options.device == "cpu" else torch.cuda.get_device_name()}
+    results = json.loads(options.output.read_text()) if options.output.exists() else {"cases": {}, "streams": {}}
+    if results.setdefault("environment", machine)["device"] != machine["device"]:
+        parser.error(f"{options.output} holds figures from another device. Pass another --output.")
+    work = {
+        ("cases", f"{name}, {classes}"): partial(time_case, name, classes, options.device)
+        for name, case in CASES.items()
+        for classes in case.classes
+    }
+    for size in ((100_000, 128, 10), (1_000_000, 128, 10), (20_000, 2048, 1000)):
+        work["streams", str(size)] = partial(time_stream, *size)
+    for (group, key), job in work.items():
+        if key not in results[group]:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:  # a new process has its own peak memory
+                results[group][key] = pool.apply(_alone, [job])
+            options.output.write_text(json.dumps(results, indent=1) + "\n")
+            print(key, results[group][key], flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+site_name: posthocdir
+site_description: Single-pass Dirichlet uncertainty for a trained PyTorch classifier
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions: [tables]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: {warnings: false}
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+nav:
+  - Getting started: index.md
+  - Guide:
+      - Choosing a teacher and student: choosing.md
+      - Reading the uncertainties: uncertainties.md
+      - Models and data: models-and-data.md
+      - scikit-learn: scikit-learn.md
+      - Reports: reports.md
+      - Conformal sets and abstaining: decisions.md
+      - Teachers: teachers.md
+      - Other methods: methods.md
+      - Deployment: deployment.md
+      - Scaling out: scaling.md
+  - Evidence:
+      - The method: method.md
+      - Results: results.md
+      - Performance: performance.md
+      - Running the benchmarks: benchmarks.md
+  - Reference:
+      - API: api.md
+      - File format: file-format.md
+      - Map of the code: contributing.md

@@ -1,0 +1,185 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from problems import assert_same, blobs, mlp, trained
+from scipy import stats
+from torch.distributions import Dirichlet
+
+import posthocdir
+from posthocdir import DirichletDistiller, HeadStudent, Laplace, NetworkStudent, methods
+from posthocdir.dirichlet.flow import SimplexFlow
+from posthocdir.dirichlet.measures import summarise, summarise_samples
+from posthocdir.dirichlet.simplex import dirichlet_noise, from_sticks, sample_log_probs, to_sticks
+from posthocdir.students.flow import FlowHead
+
+
+def bent(classes, couplings=3, size=0.15):
+    flow = SimplexFlow(classes, couplings).double()
+    for conditioner in flow.conditioners:
+        torch.nn.init.normal_(conditioner.output.weight, std=size)
+    return flow
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4, 150])
+def test_round_trip_and_identity_start(classes):
+    log_probs = (5 * torch.randn(6, 4, classes)).double().log_softmax(2)
+    flow = bent(classes)
+    moved = flow(log_probs)
+    assert (moved - log_probs).abs().max() > 0.01
+    torch.testing.assert_close(moved.logsumexp(2), torch.zeros(6, 4).double())
+    torch.testing.assert_close(from_sticks(flow.inverse(moved)[0]), log_probs)
+    alpha = torch.rand(6, classes).double() + 0.5
+    expected = Dirichlet(alpha[:, None]).log_prob(log_probs.exp())
+    torch.testing.assert_close(SimplexFlow(classes, 10).double().log_density(log_probs, alpha), expected)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_the_density_matches_autograd(classes):
+    flow, alpha = bent(classes), torch.rand(1, classes).double() + 1
+    point = torch.randn(classes).double().softmax(0)
+
+    def pulled_back(free):
+        return from_sticks(flow.inverse(torch.cat([free, 1 - free.sum()[None]]).log())[0]).exp()
+
+    jacobian = torch.autograd.functional.jacobian(pulled_back, point[:-1])[:-1]
+    expected = Dirichlet(alpha[0]).log_prob(pulled_back(point[:-1])) + jacobian.slogdet().logabsdet
+    torch.testing.assert_close(flow.log_density(point.log()[None, None], alpha)[0, 0], expected)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_density_integrates_to_one(classes):
+    uniform = Dirichlet(torch.ones(classes).double()).sample((1, 200_000))
+    density = bent(classes).log_density(uniform.log(), torch.tensor([[4.0, 3.0, 5.0][:classes]])).exp()
+    assert density.mean().item() / math.factorial(classes - 1) == pytest.approx(1, abs=0.02)
+
+
+def test_very_confident_rows_stay_finite_in_float32():
+    log_probs = (300 * torch.randn(200, 1, 10)).log_softmax(2)
+    alpha = 1e11 * log_probs[:, 0].exp() + 0.03
+    flow = bent(10).float()
+    torch.testing.assert_close(from_sticks(to_sticks(log_probs)), log_probs, atol=1e-3, rtol=1e-5)
+    assert flow.log_density(log_probs, alpha).isfinite().all()
+    refined = FlowHead(base=None, flow=flow, noise=dirichlet_noise(32, 10)).refine(summarise(alpha))
+    assert all(value.isfinite().all() and (value >= 0).all() for value in refined.values())
+
+
+@pytest.mark.parametrize("alpha", [[0.05, 0.3], [2.0, 5.0], [300.0, 1.0]])
+def test_fixed_noise_samples_follow_the_beta_distribution(alpha):
+    draws = sample_log_probs(torch.tensor([alpha]).double(), dirichlet_noise(20_000, 2).double())[0, :, 0].exp()
+    assert stats.kstest(draws, stats.beta(*alpha).cdf).statistic < 0.012
+
+
+def test_refined_measures_match_many_draws():
+    alpha = torch.tensor([[30.0, 3.0, 2.0], [2.0, 40.0, 5.0]])
+    head = FlowHead(base=None, flow=bent(3).float(), noise=dirichlet_noise(32, 3))
+    refined, truth = head.refine(summarise(alpha)), summarise_samples(head.draw(alpha, dirichlet_noise(50_000, 3))[1])
+    torch.testing.assert_close(refined["probs"], truth["probs"], atol=0.02, rtol=0)
+    torch.testing.assert_close(refined["epistemic"], truth["epistemic"], atol=0, rtol=0.2)
+
+
+class TwoModes:
+    """Half of the samples favour the class after the model's choice, and half the one before."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def sample_logits(self, x):
+        logits = self.model(x).detach()
+        lean = torch.nn.functional.one_hot((logits.argmax(1, keepdim=True) + torch.tensor([1, 2] * 8)) % 3, 3)
+        return logits[:, None] + 2.0 * lean - 1 + 0.1 * torch.randn(lean.shape)
+
+
+def test_the_flow_beats_the_dirichlet_on_a_two_mode_teacher():
+    data = blobs(600, spread=1)
+    model = trained(mlp(8, 3), *data, steps=40)
+    uq = DirichletDistiller(TwoModes(model), support=False, random_state=0)
+    uq.fit(model, data, validation=blobs(300, spread=1)).refine_with_flow()
+    x = blobs(500, spread=1)[0]
+    head = uq.module_.head
+    alpha = head.base.imitation(uq.network_({"0": x}))
+    order = (torch.arange(3) + alpha.argmax(1, keepdim=True)) % 3
+    samples = TwoModes(model).sample_logits(x).double().log_softmax(2)
+    plain = Dirichlet(alpha.double()[:, None]).log_prob(samples.exp()).mean()
+    refined = head.flow.log_density(
+        samples.gather(2, order[:, None].expand(-1, 16, -1)).float(), alpha.gather(1, order)
+    )
+    assert uq.flow_gain_ > 0 and refined.mean() > plain + 0.01
+
+
+@pytest.fixture(scope="module")
+def pair(digits):
+    plain = digits.fit(DirichletDistiller(random_state=0))
+    refined = digits.fit(DirichletDistiller(random_state=0)).conformalize(digits.validation)
+    assert refined.refine_with_flow() is refined and refined.flow_gain_ > 0
+    return plain, refined
+
+
+def test_refinement_keeps_labels_and_detection_and_refreshes_the_threshold(pair, digits):
+    plain, refined = pair
+    before, after = plain.predict_uncertainty(digits.test), refined.predict_uncertainty(digits.test)
+    assert not np.allclose(before.epistemic, after.epistemic, rtol=1e-2)
+    np.testing.assert_array_equal(before.label, after.probs.argmax(1))
+    aurocs = [uq.score_ood(digits.test, digits.unseen).auroc for uq in pair]
+    assert aurocs[1] > aurocs[0] - 0.005
+    assert refined.threshold_ != plain.threshold_
+    assert refined.predict_uncertainty(digits.validation).is_ood.mean() == pytest.approx(0.05, abs=0.01)
+    unrefined = refined.predict_uncertainty(digits.test, refined=False)
+    assert_same(unrefined, before)
+    np.testing.assert_array_equal(unrefined.is_ood, before.is_ood)
+    assert not hasattr(refined, "conformal_")
+    np.testing.assert_allclose(
+        refined.sample_probs(digits.unseen[:20], 4000).mean(1), refined.predict_proba(digits.unseen[:20]), atol=0.03
+    )
+
+
+def test_refined_answers_repeat_and_travel(pair, digits, tmp_path):
+    refined, x = pair[1], digits.unseen[:40]
+    result = refined.predict_uncertainty(x)
+    assert_same(refined.predict_uncertainty(list(x.split(1))), result)
+    refined.save(tmp_path / "uq")
+    loaded = posthocdir.load(tmp_path / "uq", digits.model)
+    for copy in (refined, loaded, pickle.loads(pickle.dumps(refined))):
+        np.testing.assert_array_equal(copy.predict_uncertainty(x).score, result.score)
+    np.testing.assert_allclose(refined.to_module()(x)["score"], result.score, rtol=1e-4)
+    with pytest.raises(ValueError, match="ONNX cannot express the flow"):
+        refined.export_onnx(tmp_path / "uq.onnx", x)
+    with pytest.raises(ValueError, match="keeps no rows"):
+        loaded.refine_with_flow()
+    assert loaded.refine_with_flow(digits.train, digits.validation, steps=30).flow_gain_ > 0
+
+
+def test_without_a_gain_the_flow_stays_the_identity(digits):
+    uq = digits.fit(DirichletDistiller(student=HeadStudent(epochs=3), random_state=0))
+    before = uq.predict_uncertainty(digits.test)
+    with pytest.warns(UserWarning, match="stays the identity"):
+        uq.refine_with_flow(steps=10, learning_rate=0.0)
+    assert uq.flow_gain_ == 0
+    np.testing.assert_array_equal(uq.predict_uncertainty(digits.test).score, before.score)
+
+
+@pytest.mark.filterwarnings("ignore:The flow did not improve", "ignore:The model looks")
+@pytest.mark.parametrize("student", [HeadStudent(epochs=5), NetworkStudent(epochs=1)])
+@pytest.mark.parametrize("classes", [2, 150])
+def test_few_and_many_classes_with_either_student(classes, student):
+    data, test = blobs(600, classes, 24), blobs(300, classes, 24)[0]
+    uq = DirichletDistiller(student=student, random_state=0)
+    uq.fit(trained(mlp(24, classes), *data, steps=200), data, validation=blobs(150, classes, 24))
+    result = uq.refine_with_flow(steps=20).predict_uncertainty(test)
+    assert np.isfinite(result.score).all() and result.is_ood.mean() < 0.15
+    assert uq.score_ood(test, 3 * torch.randn(200, 24)).auroc > 0.95
+
+
+@pytest.mark.filterwarnings("ignore:The flow did not improve")
+@pytest.mark.parametrize("method", [methods.BeliefMatching, methods.Evidential, methods.PriorNet, methods.PostNet])
+def test_dirichlet_methods_are_refined_given_a_teacher(digits, method):
+    uq = digits.fit(method(epochs=3, random_state=0))
+    before = uq.predict_uncertainty(digits.test)
+    with pytest.raises(ValueError, match="Pass teacher="):
+        uq.refine_with_flow()
+    after = uq.refine_with_flow(digits.train, teacher=Laplace(), steps=30).predict_uncertainty(digits.test)
+    assert (uq.flow_gain_ > 0) == (not np.array_equal(before.score, after.score))
+    np.testing.assert_array_equal(before.label, after.label)
+    assert_same(uq.predict_uncertainty(digits.test, refined=False), before)

@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+import torch
+from problems import assert_same, blobs, mlp, trained
+from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import log_loss
+from torch.distributions import Dirichlet
+
+from posthocdir import SGHMC, SGLD, DirichletDistiller, Ensemble, HeadStudent, Laplace, NetworkStudent
+from posthocdir.adapters.rows import Rows
+from posthocdir.dirichlet import epistemic_uncertainty
+from posthocdir.evaluation import expected_calibration_error
+from posthocdir.students.dirichlet_head import concentration
+from posthocdir.students.support import SOFTNESS
+from posthocdir.students.targets import lesson, matching_log_evidence
+from posthocdir.students.transfer import perturbed_rows
+
+
+@pytest.fixture(scope="module", params=[Laplace, Ensemble, SGLD, SGHMC])
+def teacher(request, digits):
+    return digits.fit(request.param(random_state=0))
+
+
+@pytest.mark.parametrize("student", ["head", "network"])
+def test_each_student_keeps_up_with_each_teacher(digits, teacher, student):
+    uq = digits.fit(DirichletDistiller(FrozenEstimator(teacher), student=student, support=False, random_state=0))
+    x, y = digits.test
+    own, taught = (estimator.score_ood(x, digits.unseen).auroc for estimator in (uq, teacher))
+    assert uq.teacher_ is teacher and taught > 0.88 and own > taught - 0.02
+    assert uq.score(x, y) >= (digits.model(x).argmax(1) == y).float().mean() - 0.01
+    assert expected_calibration_error(uq.predict_proba(x), y) < 0.04
+
+
+def test_bisection_finds_the_evidence_of_a_known_dirichlet():
+    probs, log_evidence = (3 * torch.randn(50, 6)).softmax(1), 15 * torch.rand(50, 1)
+    information = epistemic_uncertainty(concentration(log_evidence, probs))[:, None]
+    torch.testing.assert_close(matching_log_evidence(probs, information), log_evidence, atol=0.01, rtol=0)
+
+
+class KnownDirichlet:
+    """A user's own teacher, whose evidence is a known function of the input."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def alpha(self, x):
+        return concentration(6.5 + 0.5 * x[:, :1].clamp(-3, 3), self.model(x).softmax(1))
+
+    def sample_logits(self, x):
+        return Dirichlet(self.alpha(x).double()).sample((200,)).log().transpose(0, 1).numpy()
+
+
+@pytest.mark.parametrize("loss", ["mutual_information", "likelihood", "reverse_kl"])
+def test_each_loss_recovers_a_known_dirichlet(loss):
+    data = blobs(1500, spread=0.5)
+    model = trained(mlp(8, 3), *data, steps=20).requires_grad_(False)
+    teacher, x = KnownDirichlet(model), blobs(200, spread=0.5)[0]
+    uq = DirichletDistiller(teacher, student=HeadStudent(loss=loss), support=False, random_state=0).fit(model, data)
+    assert np.abs(np.log(uq.predict_uncertainty(x).alpha / teacher.alpha(x).numpy())).mean() < 0.1
+    fidelity = uq.fidelity(x)
+    assert fidelity.bounded_rows > 0.95 and fidelity.epistemic.rank_correlation > 0.9
+    for gap in (fidelity.total, fidelity.aleatoric, fidelity.epistemic):
+        assert gap.bounded_error < min(gap.bound, 0.01)
+
+
+def test_fidelity_says_why_it_has_no_bounds(digits):
+    uq = digits.fit(DirichletDistiller(Ensemble(n_members=2, epochs=3), student=HeadStudent(epochs=3), random_state=0))
+    fidelity = uq.fidelity(digits.test)
+    assert fidelity.total.bound is None and "needs 28 teacher samples, not 2" in repr(fidelity)
+
+
+def test_a_teacher_of_the_wrong_shape_is_refused(digits):
+    class Flat:
+        def sample_logits(self, x):
+            return digits.model(x)
+
+    with pytest.raises(ValueError, match=r"Expected \(rows, samples, classes\)"):
+        digits.fit(DirichletDistiller(Flat()))
+    with pytest.raises(TypeError, match="not a teacher"):
+        digits.fit(DirichletDistiller(Laplace))
+
+
+@pytest.mark.parametrize("precision", [None, 3000.0])
+def test_dir_la_targets_match_monte_carlo_for_wide_and_narrow_posteriors(digits, precision):
+    teacher = digits.fit(Laplace(prior_precision=precision, random_state=0))
+    (batch,) = teacher._batches(digits.unseen[:30])
+    seen, head = teacher.network_.observe([batch]), teacher.module_.head
+    noise = torch.randn(30, 20_000, 7)
+    noise = torch.cat([noise, -noise], 1) * head.variances(seen.features).sqrt()[:, None]
+    truth = (seen.logits[:, None] + noise @ head.class_basis).log_softmax(2).mean(1)
+    target = lesson(teacher, teacher.network_, batch, None, "likelihood")["target"]
+    torch.testing.assert_close(target, truth, atol=0.15 if precision is None else 0.003, rtol=0)
+
+
+def test_the_papers_settings_are_reachable(digits):
+    paper = NetworkStudent(rho=50, link="exp", perturb=False, optimizer="sgd", learning_rate=1e-4, epochs=10)
+    with pytest.raises(ValueError, match="support=False"):
+        digits.fit(DirichletDistiller(student=paper))
+    uq = digits.fit(DirichletDistiller(student=paper, support=False, random_state=0))
+    logits = uq.module_.network({"0": digits.test[0]}).logits
+    gaps = np.diff(np.log(uq.predict_uncertainty(digits.test).alpha))
+    np.testing.assert_allclose(gaps, uq.module_.head.scale * logits.diff(), atol=1e-3)
+    assert uq.score(*digits.test) > 0.95
+
+
+def test_a_diverging_student_names_its_learning_rate(digits):
+    student = NetworkStudent(link="exp", optimizer="sgd", learning_rate=1e30, epochs=2)
+    with pytest.raises(ValueError, match="diverged with learning_rate=1e"):
+        digits.fit(DirichletDistiller(student=student, support=False))
+
+
+def test_reverse_kl_keeps_accuracy_with_many_classes():
+    data, (x, y) = blobs(3000, 150, 24, spread=2.2), blobs(1500, 150, 24, spread=2.2)
+    members = [trained(mlp(24, 150, 128), *data) for _ in range(3)]
+    student = NetworkStudent(loss="reverse_kl", epochs=4)
+    uq = DirichletDistiller(Ensemble(members), student=student, support=False, random_state=0)
+    probs = uq.fit(members[0], data, validation=blobs(600, 150, 24, spread=2.2)).predict_proba(x)
+    own = members[0](x).double().softmax(1).detach()
+    assert (probs.argmax(1) == y.numpy()).mean() >= (own.argmax(1) == y).float().mean()
+    assert log_loss(y, probs) < log_loss(y, own)
+
+
+def test_transfer_rows_reach_the_teacher_and_held_out_rows_do_not(digits):
+    asked = []
+
+    class Listener:
+        def sample_logits(self, x):
+            asked.extend(map(tuple, x.tolist()))
+            return digits.model(x)[:, None] + torch.randn(len(x), 4, 7)
+
+    extra = torch.rand(20, 64)
+    uq = DirichletDistiller(Listener(), student=HeadStudent(perturb=False, epochs=1))
+    uq.fit(digits.model, digits.train, validation=digits.validation, transfer=extra)
+    assert (
+        set(map(tuple, extra.tolist())) <= set(asked) <= set(map(tuple, torch.cat([extra, digits.train[0]]).tolist()))
+    )
+
+
+@pytest.fixture(scope="module")
+def default(digits):
+    return digits.fit(DirichletDistiller(random_state=0))
+
+
+def test_perturbed_rows_differ_and_stay_in_range(default, digits):
+    x = digits.train[0]
+    (changed,) = perturbed_rows(Rows(default._batches(x)), default.network_, 500).groups
+    values = changed.inputs["0"]
+    assert (values >= x.amin(0)).all() and (values <= x.amax(0)).all()
+    assert (torch.cdist(values, x).amin(1) > 0.05).float().mean() > 0.9
+
+
+def test_support_distances_match_a_direct_computation(default, digits):
+    support, network = default.module_.head.discount.support, default.network_
+    seen, (x, y) = network({"0": digits.unseen[:50]}), digits.train
+    label = seen.logits.argmax(1)
+    distances = support(seen, label).double()
+
+    features = network({"0": x}).features.double()
+    means = torch.stack([features[y == k].mean(0) for k in range(7)])
+    covariance = (features - means[y]).T.cov(correction=0)
+    precision = (covariance + 1e-3 * covariance.diag().mean() * torch.eye(64)).inverse()
+    offsets = seen.features - means[label]
+    torch.testing.assert_close(distances[:, -1], (offsets @ precision * offsets).sum(1), rtol=1e-3, atol=0)
+
+    prototypes = support.prototypes.T.double() / -2
+    joint = (support.coordinates(seen)[0] - support.centres[0])[:, : prototypes.shape[1]]
+    squares = torch.cdist(joint.double(), prototypes).square()
+    own = (squares**-SOFTNESS * (support.prototype_classes == label[:, None])).sum(1)
+    torch.testing.assert_close(distances[:, 0], squares.amin(1), rtol=1e-3, atol=0)
+    torch.testing.assert_close(distances[:, 1], own * squares.amin(1) ** SOFTNESS, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("support", [True, False])
+def test_the_numpy_path_for_few_rows_matches_torch(digits, support):
+    uq = digits.fit(DirichletDistiller(student=HeadStudent(epochs=3), support=support, random_state=0))
+    x = torch.cat([digits.test[0][:60], digits.unseen[:60], 1e4 * digits.unseen[:3], torch.zeros(1, 64)])
+    assert isinstance(uq.module_.quick({"0": x[:2]})["score"], np.ndarray)
+    few = uq.predict_uncertainty(list(x.split(4)))
+    assert few.score.dtype == np.float32
+    assert_same(few, uq.predict_uncertainty(x), rtol=3e-4, atol=1e-6)
