@@ -12,7 +12,7 @@ from scipy import special
 from torch.nn import functional as F
 
 Array = Any  # a Tensor or an ndarray
-SMALL_MATRIX = 8192
+SMALL_PRODUCT = 250_000  # multiplications; NumPy keeps to one thread below this
 
 
 def namespace(x: Array) -> Any:
@@ -21,7 +21,7 @@ def namespace(x: Array) -> Any:
 
 def matmul(x: Array, matrix: Array) -> Array:
     """Large products run in torch either way, since NumPy's threads would contend with torch's."""
-    if isinstance(x, np.ndarray) and matrix.size > SMALL_MATRIX:
+    if isinstance(x, np.ndarray) and len(x) * matrix.size > SMALL_PRODUCT:
         return torch.from_numpy(x).mm(torch.from_numpy(matrix)).numpy()
     return x @ matrix
 
@@ -41,15 +41,16 @@ def softplus(x: Array) -> Array:
 def softmax(x: Array) -> Array:
     if not isinstance(x, np.ndarray):
         return x.softmax(1)
-    powers = np.exp(x - np.maximum.reduce(x, 1)[:, None])
-    return powers / np.add.reduce(powers, 1)[:, None]
+    powers = np.exp(x - row_max(x))
+    return powers / row_sum(powers)
 
 
 def top_log_probs(logits: Array, count: int) -> Array:
     """The largest values of the log-softmax, in falling order."""
     if not isinstance(logits, np.ndarray):
         return logits.log_softmax(1).topk(count).values
-    ordered = logits - np.logaddexp.reduce(logits, 1)[:, None]
+    ordered = logits - row_max(logits)
+    ordered -= np.log(row_sum(np.exp(ordered)))
     ordered.sort()
     return ordered[:, : -count - 1 : -1]
 
@@ -60,3 +61,28 @@ def digamma(x: Array) -> Array:
 
 def cast(x: Array, dtype: Any) -> Array:
     return x.astype(dtype) if isinstance(x, np.ndarray) else x.to(dtype)
+
+
+def row_sum(x: Array) -> Array:
+    """Shaped (rows, 1), like the two below."""
+    return np.add.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.sum(1, keepdim=True)
+
+
+def row_min(x: Array) -> Array:
+    return np.minimum.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.amin(1, keepdim=True)
+
+
+def row_max(x: Array) -> Array:
+    return np.maximum.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.amax(1, keepdim=True)
+
+
+def pick(x: Array, index: Array, axis: int) -> Array:
+    return x.take(index, axis) if isinstance(x, np.ndarray) else x.index_select(axis, index)
+
+
+def row_norm(x: Array) -> Array:
+    """The Euclidean length of each row, whatever its shape."""
+    if not isinstance(x, np.ndarray):
+        return torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)))
+    flat = x.reshape(len(x), -1)
+    return np.sqrt(np.einsum("ij,ij->i", flat, flat))

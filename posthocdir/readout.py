@@ -1,9 +1,9 @@
 """The usual shape of a fitted method: one run of a network, then a small head."""
 
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from .parts import Part
 from .runtime import full_precision
 
 NUMPY_ROWS = 8
+HUGE = 1e12
 Outputs = dict[str, Tensor]
 
 
@@ -32,18 +33,21 @@ class Readout(Part):
         return self.read(seen)
 
     def read(self, seen: Observation) -> Outputs:
-        return _completed(self.head(seen), seen)
+        outputs = self.head(seen)
+        taint = seen.logits.sum(1) + seen.scale  # a value that is not finite must reach the score
+        return {**outputs, "score": outputs["score"] + (taint - taint), "logits": seen.logits}
 
     def quick(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         """`forward`, but with the head on NumPy where that is faster: a few rows on the CPU."""
         network, rows = self.network, next(iter(inputs.values())).shape[0]
         if rows > NUMPY_ROWS or not self.head.runs_on_numpy or not network.anchor.is_cpu or _autocasting():
             return self(inputs)
-        logits, features, layers, scale = network.forward(inputs)
-        arrays: list[Any] = [x.numpy() for x in (logits, features, scale, *layers)]
-        seen = Observation(arrays[0], arrays[1], tuple(arrays[3:]), arrays[2])
-        with np.errstate(all="ignore"):  # the caller checks the score
-            return _completed(self._view.forward(seen), seen)
+        seen = network.observe_few(inputs)
+        if (
+            not sum(map(abs, chain(seen.scale.tolist(), *seen.logits.tolist()))) < HUGE
+        ):  # NumPy would warn of such values
+            return self.read(Observation.from_columns({k: torch.as_tensor(v) for k, v in seen.columns().items()}))
+        return {**self._view.forward(seen), "logits": seen.logits}
 
     @cached_property
     def _view(self) -> Any:
@@ -55,8 +59,3 @@ class Readout(Part):
 
 def _autocasting() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-
-
-def _completed(outputs: Outputs, seen: Observation) -> Outputs:
-    taint = seen.logits.sum(1) + seen.scale  # a value that is not finite must reach the score
-    return {**outputs, "score": outputs["score"] + (taint - taint), "logits": seen.logits}

@@ -7,6 +7,7 @@ import numpy as np
 
 from .job import Job
 
+TIE = 1e-4  # copies of the row that sets the threshold must not flip with rounding
 MEMORISED_ERROR = 0.005
 TELLING_ROWS = 100  # this many validation rows without one error are suspect
 
@@ -20,7 +21,7 @@ def alarm_threshold(scores: np.ndarray, rate: float) -> float:
     scores = np.sort(scores.astype(np.float64))
     rank = math.ceil((len(scores) + 1) * (1 - rate) - 1e-9)
     if rank <= len(scores):
-        return float(scores[rank - 1])
+        return float(scores[rank - 1] + TIE * abs(scores[rank - 1]))
     excess = (scores[len(scores) // 2 :] - np.median(scores)).mean()
     return float(scores[-1] - excess * math.log((len(scores) + 1) * rate))
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arrays import row_norm
 from ..parts import Part
 from ..results import ModelInfo
 from .batches import NO_ROWS, Signature, Unpack, call, raw_batches
@@ -15,7 +16,7 @@ from .labels import encode_labels
 from .models import private_copy
 from .outputs import as_logits, output_tensor
 from .rows import BATCH_ROWS, BATCH_VALUES, Batch
-from .taps import CAPTURE, INPUT, Tap, remove_taps, single
+from .taps import CAPTURE, INPUT, Tap, pick, remove_taps, single
 
 
 class Observation(NamedTuple):
@@ -175,6 +176,15 @@ class Network(Part):
             raise ValueError(f"A batch has {len(first)} rows but {len(y)} labels. Pass one label per row.")
         return Batch(inputs, y)
 
+    def blame_shape(self, batch: Batch, error: Exception) -> None:
+        """Explain a failure on rows of a new shape. Those are not refused beforehand, since many models take them."""
+        shape = list(next(iter(batch.inputs.values())).shape[1:])
+        if shape != self.input_shape and not isinstance(error, torch.OutOfMemoryError):
+            raise ValueError(
+                f"The model was fitted on rows shaped {tuple(self.input_shape)}, and failed on rows shaped "
+                f"{tuple(shape)}: {error}. Prepare new inputs as the training data was prepared."
+            ) from error
+
     def prepare(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Inputs on the model's device, in its floating-point type."""
         anchor, always = self.anchor, all(self.float_inputs)
@@ -217,7 +227,7 @@ class Network(Part):
             x = floats[0]
             if len(floats) > 1 or x.ndim == 1:
                 x = torch.cat([part.reshape(part.shape[0], -1) for part in floats], 1)
-            values["scale"] = torch.linalg.vector_norm(single(x), dim=tuple(range(1, x.ndim)))
+            values["scale"] = row_norm(single(x).numpy() if CAPTURE.arrays else single(x))
             if self.input_tap is not None:
                 values[self.input_tap.slot] = self.input_tap.read(None, floats[0], None)
         CAPTURE.values, CAPTURE.mask = values, self.real_positions(inputs)
@@ -230,8 +240,20 @@ class Network(Part):
         else:
             logits = as_logits(single(output_tensor(output)), self.output)
         features = values["features"] if "features" in values else logits - logits.mean(1, keepdim=True)
+        if features.ndim == 3:
+            features = pick(features, output_tensor(output))
         scale = values["scale"] if floats else torch.ones_like(logits[:, 0])
         return Observation(logits, features, tuple(values[slot] for slot in self.layer_slots), scale)
+
+    def observe_few(self, inputs: dict[str, Tensor]) -> Observation:
+        """`forward` for a few rows on the CPU, with NumPy arrays in place of tensors."""
+        CAPTURE.arrays = True
+        try:
+            logits, features, layers, scale = self.forward(inputs)
+        finally:
+            CAPTURE.arrays = False
+        parts: list[Any] = [x if type(x) is np.ndarray else x.numpy() for x in (logits, features, scale, *layers)]
+        return Observation(parts[0], parts[1], tuple(parts[3:]), parts[2])
 
     @torch.no_grad()
     def observe(self, batches: Iterable[Batch]) -> Observation:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 BATCH_ROWS = 256
-BATCH_VALUES = 2**20  # large inputs go in smaller batches
+BATCH_VALUES = 2**23  # large inputs go in smaller batches
 
 
 @dataclass(frozen=True)

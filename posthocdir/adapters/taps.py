@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ..arrays import SMALL_PRODUCT
 
 INPUT = "<input>"  # stands for the model's first input among the names of modules
 POOLED_WIDTH = 512  # the most values kept from an inner layer
@@ -16,6 +19,7 @@ POOLED_WIDTH = 512  # the most values kept from an inner layer
 class Capture(threading.local):
     values: dict[str, Tensor] | None = None
     mask: Tensor | None = None  # (rows, positions), true where a position is not padding
+    arrays = False  # whether captures may be NumPy arrays, which cost less on a few rows
 
 
 CAPTURE = Capture()
@@ -35,12 +39,31 @@ def single(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 else x.float()
 
 
+@lru_cache(maxsize=64)
+def _averages(size: int, cells: int) -> np.ndarray:
+    """The weights, shaped (cells, size), with which adaptive pooling averages one axis."""
+    return F.adaptive_avg_pool1d(torch.eye(size, dtype=torch.float32), cells).T.contiguous().numpy()
+
+
 @lru_cache(maxsize=32)
-def _quarters(height: int, width: int) -> Tensor:
-    """The weights, shaped (4, pixels), with which adaptive pooling averages an image into 2 × 2 cells."""
-    with torch.inference_mode(False):
-        rows, columns = (F.adaptive_avg_pool1d(torch.eye(size, dtype=torch.float32), 2).T for size in (height, width))
-        return torch.kron(rows.contiguous(), columns.contiguous())
+def _quarters(height: int, width: int) -> np.ndarray:
+    """The same for an image's 2 × 2 cells, shaped (4, pixels)."""
+    return np.kron(_averages(height, 2), _averages(width, 2))
+
+
+def _grid(x: Tensor, cells: int) -> Any:
+    """Cell means. On the CPU a product is several times as fast as pooling."""
+    if (CAPTURE.arrays or not torch.compiler.is_compiling()) and x.is_cpu and x.is_contiguous():
+        rows, _, height, width = x.shape
+        few = CAPTURE.arrays and x.numel() <= SMALL_PRODUCT // 4
+        if few and cells == 2:
+            return (x.numpy().reshape(-1, height * width) @ _quarters(height, width).T).reshape(rows, -1)
+        if few:
+            return (_averages(height, cells) @ x.numpy() @ _averages(width, cells).T).reshape(rows, -1)
+        if cells == 2:
+            weights = torch.from_numpy(_quarters(height, width))
+            return single(F.linear(x.view(-1, height * width), weights)).view(rows, -1)
+    return F.adaptive_avg_pool2d(x, cells).flatten(1)
 
 
 def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
@@ -53,10 +76,7 @@ def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
     if x.ndim == 2 or style == "flat":
         return x if x.ndim == 2 else x.flatten(1)
     if style.startswith("grid"):
-        if style == "grid2" and x.is_cpu and x.is_contiguous() and not torch.compiler.is_compiling():
-            # a product is three times as fast as pooling here
-            return single(F.linear(x.flatten(2), _quarters(*x.shape[2:]))).flatten(1)
-        return F.adaptive_avg_pool2d(x, int(style[4:])).flatten(1)
+        return _grid(x, int(style[4:]))
     x = x.flatten(2) if style == "first" else x.flatten(1, -2).mT
     if mask is None:
         return x.mean(2)
@@ -64,8 +84,19 @@ def pool(x: Tensor, style: str, mask: Tensor | None) -> Tensor:
     return torch.where(mask, x, 0).sum(2) / mask.sum(2).clamp_min(1)
 
 
+def pick(positions: Tensor, scores: Tensor) -> Tensor:
+    """The features at the position whose scores the model returned, from each position's features and scores."""
+    width = positions.shape[2] - scores.shape[1]
+    index = (positions[..., width:] - scores[:, None]).abs().sum(2).argmin(1)
+    return positions.gather(1, index[:, None, None].expand(-1, 1, width))[:, 0]
+
+
 class Tap:
-    """A forward hook that pools its module's input or output into `slot`."""
+    """A forward hook that pools its module's input or output into `slot`.
+
+    The style "picked" is for a head that scores every position, of which the model returns one, as decoders do. It
+    keeps them all for `pick`.
+    """
 
     def __init__(self, slot: str, side: str, style: str, masked: bool) -> None:
         self.slot, self.side, self.style, self.masked = slot, side, style, masked
@@ -73,6 +104,8 @@ class Tap:
     def read(self, inputs: Any, output: Any, mask: Tensor | None) -> Tensor:
         tensor = first_tensor(inputs if self.side == "input" else output)
         assert tensor is not None
+        if self.style == "picked":
+            return torch.cat([single(tensor), single(output)], 2)
         pooled = pool(tensor, self.style, mask if self.masked else None)
         if self.slot.startswith("layer") and pooled.shape[1] > POOLED_WIDTH:
             return F.avg_pool1d(pooled[:, None], -(-pooled.shape[1] // POOLED_WIDTH))[:, 0]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.network import Observation
-from ..arrays import Array, at_least, at_most, namespace, softmax
+from ..arrays import Array, at_least, at_most, namespace, pick, row_sum, softmax
 from ..dirichlet.measures import summarise
 from ..job import Job
 from ..parts import Part
@@ -48,7 +48,7 @@ class DirichletHead(Part):
         return label, discount.weigh(discount.signals(seen, label, log_evidence))
 
     def log_evidence(self, label: Array, causes: Array) -> Array:
-        raw = at_most(self.levels[label] - causes.sum(1)[:, None], MAX_LOG_EVIDENCE)
+        raw = at_most(pick(self.levels, label, 0) - row_sum(causes), MAX_LOG_EVIDENCE)
         kept = at_least(raw, KNEE)
         return kept - namespace(raw).log1p(kept - raw)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.network import Observation
-from ..arrays import Array, at_least, namespace, softplus
+from ..arrays import Array, at_least, namespace, row_max, row_sum, softplus
 from ..parts import Part
 from .support import SOFTNESS, TINY, Support
 
@@ -39,8 +39,8 @@ class Discount(Part):
         """Columns: the teacher's log evidence, alignment, log input scale, then the logs of `Support`'s."""
         xp, distances = namespace(label), self.support.forward(seen, label)
         logs = xp.log(at_least(xp.concatenate([seen.scale[:, None], distances], 1), TINY))
-        margin = xp.amax(seen.logits, 1) - seen.logits.sum(1) / seen.logits.shape[1]
-        return xp.concatenate([log_evidence, margin[:, None] / distances[:, 3:4], logs], 1)
+        margin = row_max(seen.logits) - row_sum(seen.logits) / seen.logits.shape[1]
+        return xp.concatenate([log_evidence, margin / distances[:, 3:4], logs], 1)
 
     def weigh(self, signals: Array) -> Array:
         z = at_least(signals @ self.weights + self.offsets, -4.0)  # no cause may outvote the rest in a row's favour

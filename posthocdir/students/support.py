@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from ..adapters.network import Network, Observation
 from ..adapters.summary import Summary
 from ..adapters.taps import INPUT
-from ..arrays import Array, at_least, matmul, namespace
+from ..arrays import Array, at_least, matmul, namespace, pick, row_min, row_sum
 from ..parts import Part
 from ..runtime import draw_seed
 
@@ -57,20 +57,20 @@ class Support(Part):
             start += rows * columns
         values = xp.concatenate(depths, 1)
         lengths = xp.sqrt(matmul(values * values, self.members) + self.least_squares)
-        return xp.concatenate(mapped, 1)[:, self.order] / lengths[:, self.divisors], lengths[:, -2:-1]
+        return pick(xp.concatenate(mapped, 1), self.order, 1) / pick(lengths, self.divisors, 1), lengths[:, -2:-1]
 
     def forward(self, seen: Observation, label: Array) -> Array:
         xp, prototypes = namespace(label), self.prototypes
         coordinates, length = self.coordinates(seen)
-        offsets = coordinates - self.centres[label]
+        offsets = coordinates - pick(self.centres, label, 0)
         squares = matmul(offsets * offsets, self.segments)
         distances = matmul(offsets[:, : prototypes.shape[0]], prototypes) + self.prototype_norms + squares[:, :1]
         distances = at_least(distances, 1e-4)  # rounding decides below this
-        nearest = xp.amin(distances, 1)[:, None]
+        nearest = row_min(distances)
         weights = at_least(nearest / distances, FARTHEST) ** SOFTNESS
         own = weights * (self.prototype_classes == label[:, None])
-        rival = (weights - own).sum(1)[:, None]
-        own = own.sum(1)[:, None] + rival * self.absent[label]
+        rival = row_sum(weights - own)
+        own = row_sum(own) + rival * pick(self.absent, label, 0)
         return xp.concatenate([nearest, own, rival, length, squares[:, 1:]], 1)
 
 
