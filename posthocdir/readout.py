@@ -43,9 +43,8 @@ class Readout(Part):
         if rows > NUMPY_ROWS or not self.head.runs_on_numpy or not network.anchor.is_cpu or _autocasting():
             return self(inputs)
         seen = network.observe_few(inputs)
-        if (
-            not sum(map(abs, chain(seen.scale.tolist(), *seen.logits.tolist()))) < HUGE
-        ):  # NumPy would warn of such values
+        size = sum(map(abs, chain(seen.scale.tolist(), *seen.logits.tolist())))
+        if not size < HUGE:  # or NaN; NumPy would warn of such values
             return self.read(Observation.from_columns({k: torch.as_tensor(v) for k, v in seen.columns().items()}))
         return {**self._view.forward(seen), "logits": seen.logits}
 
