@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from sklearn.frozen import FrozenEstimator
 
 from ..adapters.rows import Rows
 from ..base import Arrays, UncertaintyEstimator
@@ -94,8 +95,9 @@ class DirichletEstimator(UncertaintyEstimator):
         draft = copy.copy(self)  # so that a failure changes nothing
         with isolated(resolve_seed(self.random_state)):
             job = self._flow_job(data, validation, "sample" if is_ready(teacher) else teacher_keeps(teacher))
-            teacher = teacher if is_ready(teacher) else fit_teacher(teacher, job, self)
-            draft._refine(job, getattr(teacher, "estimator", teacher), n_couplings, steps, learning_rate)
+            if isinstance(teacher, FrozenEstimator) or not is_ready(teacher):
+                teacher = fit_teacher(teacher, job, self)
+            draft._refine(job, teacher, n_couplings, steps, learning_rate)
         self.__dict__.update(vars(draft))
         for name in ("conformal_", "abstention_"):
             self.__dict__.pop(name, None)
