@@ -17,7 +17,7 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
 
 from .adapters.batches import Unpack, is_array, is_one_shot
-from .adapters.models import is_model, private_copy
+from .adapters.models import is_model, not_a_model, private_copy
 from .adapters.network import check_inputs, check_logits
 from .adapters.rows import Batch
 from .evaluation.measures import measure_of
@@ -129,6 +129,8 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
         """
         if is_model(X):
             model, X, y = X, y, None
+        elif callable(X) or isinstance(X, BaseEstimator):
+            raise not_a_model(X)
         if X is not None and data is not None:
             raise TypeError("fit got its data twice. Call fit(model, data) or fit(X, y).")
         model, data = self.model if model is None else model, X if data is None else data
@@ -219,8 +221,12 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
     def _run(self, batch: Batch, module: Any = None) -> Arrays:
         """Checked outputs for one batch. A `Readout` adds its network's "logits"."""
         module = self.module_ if module is None else module
-        with torch.inference_mode():
-            outputs = _arrays((module.quick if isinstance(module, Readout) else module)(batch.inputs))
+        try:
+            with torch.inference_mode():
+                outputs = _arrays((module.quick if isinstance(module, Readout) else module)(batch.inputs))
+        except (RuntimeError, ValueError) as error:
+            self.network_.blame_shape(batch, error)
+            raise
         if not np.isfinite(outputs["score"]).all():
             check_inputs(batch)
             check_logits(self.network_.observe([batch]).logits)
@@ -278,7 +284,7 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
 
     def export_onnx(self, path: str | Path, example: Any) -> None:
         """Write `to_module()` as ONNX with a free batch size, traced on the batch `example`. Needs the extra "onnx"."""
-        inputs = list(self._batches(example))[0].inputs
+        inputs = next(self._batches(example)).inputs
         module: Any = self.to_module()
         write_onnx(module, self.network_.prepare(inputs), path, sequences=self.network_.mask is not None)
 

@@ -14,7 +14,7 @@ from torch import nn
 from .adapters.batches import NO_ROWS, Signature, Unpack, raw_batches
 from .adapters.discovery import PROBE_ROWS, inspect_model
 from .adapters.labels import as_array, check_classes, encode_labels
-from .adapters.models import fingerprint, private_copy, unwrap
+from .adapters.models import fingerprint, not_a_model, private_copy, unwrap
 from .adapters.network import Network, Observation, check_inputs
 from .adapters.rows import Batch, Reservoir, Rows
 from .adapters.summary import Summary
@@ -87,8 +87,8 @@ class Reader:
         stream, probe = raw_batches(data, signature.required), Rows()
         first: list[Any] = []
         for raw in islice(stream, PROBE_ROWS):
-            if not first and isinstance(raw, tuple | list) and not signature.unpacked:
-                signature.positions = signature.count_inputs(raw)
+            if not first:
+                signature.learn(raw, self.unpack)
             first.append(raw)
             probe += Rows([Batch(signature.split(raw, self.unpack)[0]).take(slice(PROBE_ROWS))])
             if len(probe) >= PROBE_ROWS:
@@ -114,6 +114,8 @@ class Reader:
 
     def train_on_table(self, factory: Any, x: Any, y: Any, validation: Any) -> tuple[Job, Iterator[Batch], Any]:
         """Train a new network on (x, y). Returns its job, the rows it was trained on, and ones that it was not."""
+        if factory is not None and not callable(factory):
+            raise not_a_model(factory)
         y = as_array(y)
         check_classification_targets(y)
         classes = np.unique(y) if self.settings.classes is None else np.array(self.settings.classes)
@@ -126,7 +128,12 @@ class Reader:
             x, y, indices = x[~held], y[~held], indices[~held]
         model = table_network(x, len(classes)) if factory is None else factory(x.shape[1], len(classes))
         job, _ = self.wrap(model, x, origin="built-in" if factory is None else "factory")
-        job.classes, job.data = check_classes(classes, job.network.n_classes), (x, y)
+        if job.network.n_classes != len(classes):
+            raise ValueError(
+                f"The factory's network has {job.network.n_classes} classes, and y has {len(classes)}. "
+                "Give its last layer n_classes outputs."
+            )
+        job.classes, job.data = check_classes(classes, len(classes)), (x, y)
         held_rows = self.sample(job, validation)
         train_classifier(job.network, Table(x, indices), held_rows, Schedule(learning_rate=3e-3), job.verbose)
         job.network.requires_grad_(False)

@@ -1,7 +1,7 @@
 """Any container of data, as a stream of batches; any batch, as inputs and labels."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -138,6 +138,7 @@ class Signature(Part):
     any_keyword: bool
     positions: int | None  # how many items of a tuple are inputs, once a tuple has been seen
     unpacked: bool  # whether the user's own function split the batches
+    order: Sequence[str] = ()  # the keys of a dict batch, as the model and then the first such batch list them
 
     @classmethod
     def of(cls, model: nn.Module, unpacked: bool) -> "Signature":
@@ -150,7 +151,15 @@ class Signature(Part):
             named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
             names, required = [p.name for p in named], sum(p.default is p.empty for p in named)
             any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        return cls(names=names, required=max(required, 1), any_keyword=any_keyword, positions=None, unpacked=unpacked)
+        fields = {"names": names, "required": max(required, 1), "any_keyword": any_keyword, "unpacked": unpacked}
+        return cls(**fields, positions=None, order=names)
+
+    def learn(self, batch: Any, unpack: Unpack | None) -> None:
+        """Settle, from the first batch, what the model's parameters leave open."""
+        if isinstance(batch, tuple | list) and not self.unpacked:
+            self.positions = self.count_inputs(batch)
+        keys = [key.strip("[]") for key in self.split(batch, unpack)[0] if not key.isdigit()]
+        self.order = list(dict.fromkeys([*self.names, *keys]))
 
     def split(self, batch: Any, unpack: Unpack | None) -> tuple[dict[str, Tensor], Any]:
         """The model's inputs, and the raw labels or None."""
@@ -159,16 +168,16 @@ class Signature(Part):
                 raise ValueError("This estimator was fitted with unpack=, which is not saved. Set it with set_params.")
             if not is_array(batch):
                 inputs, labels = unpack(batch)
-                return self._inputs(inputs), labels
+                return self.inputs(inputs), labels
         if isinstance(batch, Mapping):
             labels = next((batch[key] for key in LABEL_KEYS if key in batch and key not in self._needed), None)
-            return self._inputs(batch), labels
+            return self.inputs(batch), labels
         if not isinstance(batch, tuple | list):
-            return self._inputs(batch), None
+            return self.inputs(batch), None
         if isinstance(batch[0], Mapping | tuple) or len(_leaves(batch[0])) > 1:
-            return self._inputs(batch[0]), batch[1] if len(batch) > 1 else None
+            return self.inputs(batch[0]), batch[1] if len(batch) > 1 else None
         count = self.positions or self.count_inputs(batch)
-        return self._inputs(batch[:count]), batch[count] if len(batch) > count else None
+        return self.inputs(batch[:count]), batch[count] if len(batch) > count else None
 
     @property
     def _needed(self) -> list[str]:
@@ -187,13 +196,14 @@ class Signature(Part):
             )
         return count
 
-    def _inputs(self, inputs: Any) -> dict[str, Tensor]:
+    def inputs(self, inputs: Any) -> dict[str, Tensor]:
+        """Tensors keyed for `call`, in one order however a dict lists them, since the first is the main input."""
         if not isinstance(inputs, Mapping):
             parts = inputs if isinstance(inputs, tuple | list) else [inputs]
             return {str(position): to_tensor(part) for position, part in enumerate(parts)}
         found = {
             key: to_tensor(value, f"The input {key!r}")
-            for key, value in inputs.items()
+            for key, value in ({key: inputs[key] for key in self.order if key in inputs} | dict(inputs)).items()
             if (key not in LABEL_KEYS or key in self._needed) and (is_array(value) or key in self.names)
             if value is not None
         }

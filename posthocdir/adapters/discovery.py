@@ -15,7 +15,7 @@ from .network import Network, check_inputs, check_logits
 from .outputs import OUTPUT_KINDS, from_logits, recognise
 from .padding import Inputs, find_mask, longer_versions
 from .rows import Batch
-from .taps import INPUT, POOLED_WIDTH, Tap
+from .taps import INPUT, POOLED_WIDTH, Tap, pick
 from .trace import Call, Trace, trace, weight_matrix
 
 PROBE_ROWS = 7
@@ -88,7 +88,8 @@ class Probe:
     def read(self, reading: Reading, seen: Trace | None = None, inputs: Inputs | None = None) -> Tensor:
         call = (seen or self.trace).calls[reading[0]]
         mask = (inputs or self.inputs)[self.mask[0]] == self.mask[1] if self.mask else None
-        return Tap("features", *reading[1:]).read(call.input, call.output, mask)
+        values = Tap("features", *reading[1:]).read(call.input, call.output, mask)
+        return pick(values, (seen or self.trace).scores) if values.ndim == 3 else values
 
     def call_named(self, name: str, argument: str) -> Call:
         if name not in self.trace.calls:
@@ -105,6 +106,8 @@ def _linear_fit(probe: Probe, call: Call, kinds: Sequence[str]) -> tuple[Reading
     pooled = probe.reading(call, "input")
     if pooled is None or not isinstance(weight, Tensor) or weight.ndim < 2 or len(weight) != scores.shape[1]:
         return None
+    if "logits" in kinds and _returns_one_position(call, scores):
+        return (call.name, "input", "picked", False), "logits", 1.0
     for reading in (pooled, (call.name, "input", "flat", False)):
         features = probe.read(reading)
         if features.shape[1] != weight[0].numel():
@@ -115,6 +118,14 @@ def _linear_fit(probe: Probe, call: Call, kinds: Sequence[str]) -> tuple[Reading
                 if scale > 0 and probe.close(from_logits(scale * raw, kind), scores):
                     return reading, kind, scale
     return None
+
+
+def _returns_one_position(call: Call, scores: Tensor) -> bool:
+    """Whether this linear layer scores several positions, and each row's output is the scores of one of them."""
+    each = call.output
+    if type(call.module) is not nn.Linear or each is None or each.ndim != 3 or each.shape[1] < 2:
+        return False
+    return bool((each == scores[:, None]).all(2).any(1).all())
 
 
 def _best_scale(raw: Tensor, scores: Tensor, kind: str) -> float:
@@ -151,14 +162,11 @@ def _find_head(probe: Probe, name: str | None, output: str | None) -> tuple[Read
         )
     # No linear head: take the latest activations that are not yet class scores
     sides = ("input",) if name is not None else ("output", "input")
-    for call in [call for call in calls if call.level or name is not None]:
-        for side in sides:
-            reading = probe.reading(call, side)
-            if reading and (name is not None or probe.read(reading).shape[1] != scores.shape[1]):
-                return reading, output or seen, None
-    if name is not None:
+    readings = [probe.reading(call, side) for call in calls if call.level or name is not None for side in sides]
+    usable = [r for r in readings if r and (name is not None or probe.read(r).shape[1] != scores.shape[1])]
+    if name is not None and not usable:
         raise ValueError(f"head={name!r} does not take floating-point activations by row. Name the last layer.")
-    return None, output or seen, None
+    return next(iter(_steady(probe, usable) if name is None else usable), None), output or seen, None
 
 
 def _steady(probe: Probe, readings: list[Reading]) -> list[Reading]:
@@ -176,12 +184,27 @@ def _steady(probe: Probe, readings: list[Reading]) -> list[Reading]:
     return readings
 
 
+def _informative(probe: Probe, readings: list[Reading], features: Tensor) -> list[Reading]:
+    """Without those that repeat the last features or one another, or that ignore the input."""
+
+    def constant(x: Tensor) -> bool:
+        return probe.close(x, x[:1].expand_as(x), slack=1e-3)
+
+    kept: dict[Reading, Tensor] = {}
+    for reading in readings:
+        x = probe.read(reading)
+        repeats = probe.close(x, features) or any(torch.equal(x, other) for other in kept.values())
+        if not repeats and (constant(features) or not constant(x)):
+            kept[reading] = x
+    return list(kept)
+
+
 def _find_layers(probe: Probe, head: Reading | None) -> list[Reading]:
     """Outputs of the outermost blocks that divide the depth finely enough, spread from the first to the last."""
     if head is None:
         return []
     calls, features = probe.trace.calls, probe.read(head)
-    end = calls[head[0]].depth - (head[1] == "input" and weight_matrix(calls[head[0]].module) is not None)
+    end = calls[head[0]].start if head[1] == "input" else calls[head[0]].depth
     order = list(calls)[: list(calls).index(head[0]) + (head[1] == "output")]
     inner = [calls[name] for name in order if 0 < calls[name].depth <= end]
     readings = _steady(probe, [reading for call in inner if (reading := probe.reading(call, "output", grid=True))])
@@ -193,7 +216,7 @@ def _find_layers(probe: Probe, head: Reading | None) -> list[Reading]:
             # the last word before the next weights, but not once a map has been flattened
             if depth not in blocks or _rank(calls[reading[0]]) >= _rank(calls[blocks[depth][0]]):
                 blocks[depth] = reading
-        found = [reading for reading in blocks.values() if not probe.close(probe.read(reading), features)]
+        found = _informative(probe, list(blocks.values()), features)
         if len(found) >= SUPPORT_LAYERS:
             break
     if len(found) <= SUPPORT_LAYERS:
@@ -249,10 +272,11 @@ def inspect_model(
     taps = {f"layer{i}": list(reading) for i, reading in enumerate(layers)}
     n_classes = max(probe.trace.scores.shape[1], 2)
     if features is None:
-        why = "is TorchScript, which takes no hooks" if isinstance(model, torch.jit.ScriptModule) else "has no layers"
+        scripted = isinstance(model, torch.jit.ScriptModule)
+        why = "is TorchScript, which takes no hooks" if scripted else "has no layer that gives features by row"
         warnings.warn(
             f"The model {why}, so only its inputs and logits are used. Distances between features are lost, and "
-            "unfamiliar inputs will be caught less often. Pass an ordinary nn.Module to have them.",
+            "unfamiliar inputs will be caught less often. Pass an nn.Module whose last layer is a module of its own.",
             stacklevel=2,
         )
     else:

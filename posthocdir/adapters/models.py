@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..parts import Part
 
@@ -19,6 +20,13 @@ def is_model(candidate: Any) -> bool:
     return isinstance(candidate, nn.Module) or (hasattr(candidate, "module") and hasattr(candidate, "initialize"))
 
 
+def not_a_model(candidate: Any) -> TypeError:
+    return TypeError(
+        f"A {type(candidate).__name__} cannot be wrapped. Pass a trained torch.nn.Module or a fitted skorch net, "
+        "or call fit(X, y) to train a network."
+    )
+
+
 def unwrap(model: Any) -> nn.Module:
     """The module inside skorch, `torch.compile` and data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -27,19 +35,32 @@ def unwrap(model: Any) -> nn.Module:
     if isinstance(inner, nn.Module):
         return unwrap(inner)
     if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a trained torch.nn.Module or a fitted skorch net, not {type(model).__name__}.")
+        raise not_a_model(model)
     return model
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """Lets `deepcopy` take tensors computed from parameters, such as legacy weight_norm's or a kept output."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def private_copy(model: M, share_weights: bool = False) -> M:
     """A copy in eval mode, with its own hooks."""
-    # Tensors computed from parameters, as legacy weight_norm leaves behind, refuse a deep copy
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
-    if share_weights:
-        memo |= {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    with torch.no_grad():  # or TorchScript would record the copying
-        return copy.deepcopy(model, memo).eval()
+    shared = chain(model.parameters(), model.buffers()) if share_weights else ()
+    try:
+        with torch.no_grad(), _DetachedCopies():  # with gradients on, TorchScript would record the copying
+            private = copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
+    except TypeError as error:
+        raise TypeError(
+            f"The model cannot be copied ({error}), and posthocdir works on a copy. Remove that attribute for the "
+            "fit, or pass the inner module that makes the predictions."
+        ) from error
+    private.eval()  # a user's own `train` may return nothing
+    return private
 
 
 def reinitialise(model: nn.Module) -> None:

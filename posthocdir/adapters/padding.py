@@ -1,6 +1,7 @@
 """Finding a padding mask by what it does to the model's output."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ def find_mask(inputs: Inputs, same_output: Callable[[Inputs, Inputs], bool]) -> 
     for key, mask in others:
         if mask.ndim != 2 or mask.shape != main.shape[:2] or mask.shape[1] < 2 or ((mask != 0) & (mask != 1)).any():
             continue
-        changed = main.clone()
-        changed[:, -1] = main[:, -1] + 1 if main.is_floating_point() else _other_token(main)
-        for keep in (1, 0):
+        # A causal model may read its answer at the last token whatever the mask says, so try early positions too
+        for position, keep in product((-1, 1, 0), (1, 0)):
+            changed, column = main.clone(), main[:, position]
+            changed[:, position] = column + 1 if main.is_floating_point() else _other_token(column, main)
             shown = torch.full_like(mask, keep)
             hidden = shown.clone()
-            hidden[:, -1] = 1 - keep
+            hidden[:, position] = 1 - keep
             ignored, noticed = ({**inputs, key: value} for value in (hidden, shown))
             if same_output(ignored, {**ignored, main_key: changed}) and not same_output(
                 noticed, {**noticed, main_key: changed}
@@ -28,8 +30,8 @@ def find_mask(inputs: Inputs, same_output: Callable[[Inputs, Inputs], bool]) -> 
     return None
 
 
-def _other_token(ids: Tensor) -> Tensor:
-    return torch.where(ids[:, -1] == ids.max(), ids.min(), ids.max())
+def _other_token(column: Tensor, ids: Tensor) -> Tensor:
+    return torch.where(column == ids.max(), ids.min(), ids.max())
 
 
 def longer_versions(inputs: Inputs, mask: tuple[str, int] | None) -> Iterator[Inputs]:

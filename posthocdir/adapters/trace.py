@@ -20,7 +20,8 @@ class Call:
     module: nn.Module
     input: Tensor | None
     output: Tensor | None
-    depth: int  # how many layers with weight matrices had run when it returned
+    start: int  # how many layers with weight matrices had run when it was called
+    depth: int  # the same when it returned
     level: int  # how many running modules enclosed it
     channels_last: bool  # whether the latest weights act on the last axis, as dense layers' do
 
@@ -39,22 +40,22 @@ def weight_matrix(module: nn.Module) -> Tensor | None:
 @torch.no_grad()
 def trace(model: nn.Module, inputs: dict[str, Tensor], takes_dict: bool) -> Trace:
     calls: dict[str, Call] = {}
-    depth, level, channels_last = 0, 0, True
+    starts: list[int] = []  # of the modules that are running
+    depth, channels_last = 0, True
 
     def enter(module: nn.Module, arguments: Any) -> None:
-        nonlocal level
-        level += 1
+        starts.append(depth)
 
     def leave(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        nonlocal depth, level, channels_last
-        level -= 1
+        nonlocal depth, channels_last
+        start, level = starts.pop(), len(starts)
         weight = weight_matrix(module)
         if weight is not None and level:
             depth, channels_last = depth + 1, weight.ndim == 2
         result = first_tensor(output)
         calls.pop(name, None)
         result = None if result is None else result.clone()  # later layers may work in place
-        calls[name] = Call(name, module, first_tensor(arguments), result, depth, level, channels_last)
+        calls[name] = Call(name, module, first_tensor(arguments), result, start, depth, level, channels_last)
 
     handles = []
     try:
