@@ -25,21 +25,23 @@ def write_archive(path: str | Path, document: Any, tensors: dict[str, Tensor]) -
     tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format": "posthocdir", "version": str(FORMAT_VERSION), "document": text}
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    draft.touch()
     try:
-        mode = draft.stat().st_mode
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode
         save_file(tensors, draft, {**metadata, "checksum": _checksum(text, tensors)})
         draft.chmod(mode)  # safetensors makes its files private
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
-    except SafetensorError as error:
+    except (SafetensorError, OSError) as error:
         raise OSError(f"Could not write {path}: {error}. Any earlier file there is unchanged.") from error
     finally:
         draft.unlink(missing_ok=True)
 
 
 def read_archive(path: str | Path) -> tuple[Any, dict[str, Tensor]]:
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Pass the file that save() wrote.")
     try:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .adapters.network import Network
 from .results import Uncertainty
 from .runtime import generators_kept, require
 
@@ -25,15 +26,18 @@ class UncertaintyModule(nn.Module):
     def __init__(self, module: nn.Module, threshold: float, classes: np.ndarray) -> None:
         super().__init__()
         self.module, self.threshold = module, threshold
+        self.signature = next(part for part in module.modules() if isinstance(part, Network)).signature
         values = torch.tensor(classes) if classes.dtype.kind in "iuf" else torch.arange(len(classes))
         self.register_buffer("classes", values.to(next(module.buffers()).device))
         self.classes: Tensor
 
     def forward(self, *args: Any, **kwargs: Tensor) -> dict[str, Tensor]:
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            inputs = {f"[{key}]": value for key, value in args[0].items()}
-        else:
-            inputs = {**{str(position): value for position, value in enumerate(args)}, **kwargs}
+        if args and isinstance(args[0], Mapping):
+            return self.answer(self.signature.inputs({**args[0], **kwargs}))
+        inputs = {str(position): value for position, value in enumerate(args)}
+        return self.answer({**inputs, **self.signature.inputs(kwargs)} if kwargs else inputs)
+
+    def answer(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         outputs = self.module(inputs)
         index = outputs["label"] if "label" in outputs else outputs["probs"].argmax(1)
         outputs = {**outputs, "label": self.classes[index], "is_ood": ~(outputs["score"] <= self.threshold)}
@@ -48,18 +52,18 @@ class _Ordered(nn.Module):
         self.module, self.keys = module, keys
 
     def named(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
-        return self.module(**dict(zip(self.keys, inputs, strict=True)))
+        return self.module.answer(dict(zip(self.keys, inputs, strict=True)))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.named(inputs).values())
 
 
 def write_onnx(module: UncertaintyModule, inputs: dict[str, Tensor], path: str | Path, sequences: bool) -> None:
-    """Export with a free batch size and, for padded `sequences`, a free length."""
+    """Export with a free batch size and, for padded `sequences` or token ids, a free length if the model allows."""
     require("onnxscript", "onnx")
     ordered = _Ordered(module, list(inputs)).eval()
     example = tuple(x[torch.arange(3) % len(x)] for x in inputs.values())  # a size of 1 would be taken as fixed
-    length = {1: torch.export.Dim.AUTO} if sequences else {}
+    length = {1: torch.export.Dim.AUTO} if sequences or not example[0].is_floating_point() else {}
     shapes = tuple({0: torch.export.Dim.DYNAMIC, **(length if x.ndim > 1 else {})} for x in example)
     names = [f"input_{key}" if key.isdigit() else key.strip("[]") for key in inputs]
     with torch.no_grad(), warnings.catch_warnings(), generators_kept():
@@ -71,8 +75,11 @@ def write_onnx(module: UncertaintyModule, inputs: dict[str, Tensor], path: str |
             output_names=list(ordered.named(example)),
             dynamic_shapes=(shapes,),
             dynamo=True,
-            optimize=False,  # the optimiser drops additions and clamps of small constants
+            optimize=False,  # its rewriting drops additions and clamps of small constants
             verbose=False,
         )
     assert program is not None
+    optimizer = require("onnxscript.optimizer", "onnx")
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     program.save(path)

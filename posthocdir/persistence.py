@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from .adapters.models import fingerprint, is_model, private_copy, unwrap, weights_of
 from .adapters.network import Network
+from .adapters.witness import check_witness, witness
 from .archive import read_archive, write_archive
 from .parts import Part
+from .runtime import isolated
 
 
 class MissingModel(ValueError):
@@ -90,6 +92,8 @@ class _Writer:
                 model = fields.pop("model")
                 weights = {} if part.origin == "given" else weights_of(model)
             entry = {"class": type(part).__name__, "fields": self.entries(fields), "weights": self.entries(weights)}
+            if isinstance(part, Network) and part.origin in ("given", "factory"):
+                entry["witness"] = self.encode(witness(part))
             self.positions[id(part)] = len(self.parts)
             self.parts.append(entry)
         return self.positions[id(part)]
@@ -100,6 +104,8 @@ class _Reader:
         self.parts, self.tensors, self.classes, self.model = parts, tensors, classes, model
         given = list(model) if isinstance(model, list | tuple) else [model]
         self.models = {fingerprint(unwrap(item)): unwrap(item) for item in given if is_model(item)}
+        if model is not None and not self.models and not callable(model):
+            raise TypeError(f"model= is a {type(model).__name__}. Pass the network itself, with its weights loaded.")
         self.built: dict[int, Part] = {}
 
     def decode(self, node: Any) -> Any:
@@ -151,14 +157,17 @@ class _Reader:
         )
         if cls is Network and "model" not in fields:
             fields["model"], weights = self.network_model(fields, weights), {}
-        part = cls(**fields)
+        try:
+            part = cls(**fields)
+        except AttributeError as error:  # a layer to watch is missing
+            raise ValueError(f"This is the wrong model: {error}. Pass the architecture that was fitted.") from error
         if weights:
             part.load_state_dict({**part.state_dict(), **weights})
         return part.eval()
 
     def network_model(self, fields: dict, weights: dict[str, Tensor]) -> nn.Module:
         if fields["origin"] == "factory":
-            if self.model is None:
+            if not (callable(self.model) or is_model(self.model)):
                 raise MissingModel("This file needs its network's architecture. Pass load(path, model=factory).")
             made = self.model if is_model(self.model) else self.model(fields["input_shape"][0], fields["n_classes"])
             model = private_copy(unwrap(made))
@@ -182,7 +191,8 @@ class _Reader:
 
 def save_estimator(estimator: BaseEstimator, path: str | Path) -> None:
     writer = _Writer()
-    root = writer.encode(estimator)
+    with isolated(0):
+        root = writer.encode(estimator)
     write_archive(path, {"root": root, "parts": writer.parts}, writer.tensors)
 
 
@@ -192,8 +202,10 @@ def load_estimator(path: str | Path, classes: Mapping[str, type], model: Any) ->
     estimator = reader.decode(document["root"])
     parameters = (p for module in reader.models.values() for p in module.parameters())
     device = next(parameters, torch.empty(0)).device
-    for part in reader.built.values():
+    for position, part in reader.built.items():
         part.to(device)
+        if isinstance(part, Network):
+            check_witness(part, reader.decode(reader.parts[position].get("witness")))
         for parameter in part.parameters():
             parameter.requires_grad_(False)
     return estimator
