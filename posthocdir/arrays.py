@@ -65,15 +65,15 @@ def cast(x: Array, dtype: Any) -> Array:
 
 def row_sum(x: Array) -> Array:
     """Shaped (rows, 1), like the two below."""
-    return np.add.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.sum(1, keepdim=True)
+    return np.add.reduce(x, 1, keepdims=True) if isinstance(x, np.ndarray) else x.sum(1, keepdim=True)
 
 
 def row_min(x: Array) -> Array:
-    return np.minimum.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.amin(1, keepdim=True)
+    return np.minimum.reduce(x, 1, keepdims=True) if isinstance(x, np.ndarray) else x.amin(1, keepdim=True)
 
 
 def row_max(x: Array) -> Array:
-    return np.maximum.reduce(x, 1, None, None, True) if isinstance(x, np.ndarray) else x.amax(1, keepdim=True)
+    return np.maximum.reduce(x, 1, keepdims=True) if isinstance(x, np.ndarray) else x.amax(1, keepdim=True)
 
 
 def pick(x: Array, index: Array, axis: int) -> Array:

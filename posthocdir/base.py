@@ -1,7 +1,7 @@
 """What every estimator shares: the two forms of `fit`, prediction, scoring and shipping."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .adapters.batches import Unpack, is_array, is_one_shot
 from .adapters.models import is_model, not_a_model, private_copy
@@ -129,7 +130,9 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
         """
         if is_model(X):
             model, X, y = X, y, None
-        elif callable(X) or isinstance(X, BaseEstimator):
+        elif is_model(y):
+            raise TypeError("The model must come first. Call fit(model, data).")
+        elif callable(X) or isinstance(X, BaseEstimator) or (isinstance(X, Mapping) and isinstance(y, DataLoader)):
             raise not_a_model(X)
         if X is not None and data is not None:
             raise TypeError("fit got its data twice. Call fit(model, data) or fit(X, y).")

@@ -3,6 +3,7 @@
 import importlib
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -48,14 +49,44 @@ def generators_kept() -> Iterator[None]:
 
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """Seeded generators, gradients on and autocast off, whatever the caller had; all put back on leaving."""
-    with generators_kept(), torch.inference_mode(False), torch.enable_grad(), full_precision():
+    """Seeded generators, gradients on, autocast off and float32, whatever the caller had; all put back on leaving."""
+    with generators_kept(), torch.inference_mode(False), torch.enable_grad(), full_precision(), _float32_default():
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
         yield
+
+
+class _Caller(threading.local):
+    dtype: torch.dtype | None = None  # the default type that `isolated` has set aside, which users' models still need
+
+
+CALLER = _Caller()
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def _float32_default() -> Iterator[None]:
+    if torch.get_default_dtype() is torch.float32:
+        yield
+        return
+    before, CALLER.dtype = CALLER.dtype, torch.get_default_dtype()
+    try:
+        with default_dtype(torch.float32):
+            yield
+    finally:
+        CALLER.dtype = before
 
 
 @contextmanager

@@ -39,6 +39,6 @@ def warn_if_memorised(job: Job, probs: np.ndarray) -> None:
         warnings.warn(
             f"The model looks to have memorised the {rows}: it makes next to no errors on them. False alarms on new "
             "data will then run high. Pass validation= rows that the model was not trained on; a hundred are enough, "
-            "with or without labels.",
+            "with or without labels." + " If yours are such rows, the task is just easy." * job.validated,
             stacklevel=3,
         )

@@ -288,3 +288,28 @@ def test_padding_changes_no_result(name):
     short = batch(8)
     longer = F.pad(short["ids"], (0, 9))
     assert_same(uq.predict_uncertainty({"ids": longer, "extra": extra(longer)}), uq.predict_uncertainty(short))
+
+
+def test_a_default_type_of_float64(digits):
+    class MakesTensors(Then):
+        def forward(self, x):
+            return self.model(x @ torch.eye(64))
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        uq = fit(MakesTensors(copy.deepcopy(digits.model).double(), None), digits.train, digits.validation)
+        assert torch.get_default_dtype() is torch.float64
+        assert uq.score_ood(digits.test, digits.unseen).auroc > 0.94
+        assert_same(
+            uq.predict_uncertainty(list(digits.unseen[:20].split(1))), uq.predict_uncertainty(digits.unseen[:20])
+        )
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_slips_in_the_call_are_named(digits):
+    loader = torch.utils.data.DataLoader(digits.train[0])
+    with pytest.raises(TypeError, match="model must come first"):
+        DirichletDistiller().fit(loader, digits.model)
+    with pytest.raises(TypeError, match="OrderedDict cannot be wrapped"):
+        DirichletDistiller().fit(digits.model.state_dict(), loader)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ..parts import Part
+from ..runtime import CALLER, default_dtype
 from .labels import looks_like_labels
 from .rows import BATCH_ROWS, BATCH_VALUES
 
@@ -216,6 +217,9 @@ class Signature(Part):
 
 def call(model: nn.Module, inputs: dict[str, Tensor], takes_dict: bool) -> Any:
     """Run the model. Keys in brackets name no parameter: they go in one dict, or else stand for its sole input."""
+    if CALLER.dtype is not None and CALLER.dtype is not torch.get_default_dtype():
+        with default_dtype(CALLER.dtype):
+            return call(model, inputs, takes_dict)
     first = next(iter(inputs))
     if first.startswith("[") and takes_dict:
         return model({key[1:-1]: value for key, value in inputs.items()})
