@@ -112,7 +112,7 @@ def test_a_diverging_student_names_its_learning_rate(digits):
 def test_reverse_kl_keeps_accuracy_with_many_classes():
     data, (x, y) = blobs(3000, 150, 24, spread=2.2), blobs(1500, 150, 24, spread=2.2)
     members = [trained(mlp(24, 150, 128), *data) for _ in range(3)]
-    student = NetworkStudent(loss="reverse_kl", epochs=4)
+    student = NetworkStudent(epochs=4)
     uq = DirichletDistiller(Ensemble(members), student=student, support=False, random_state=0)
     probs = uq.fit(members[0], data, validation=blobs(600, 150, 24, spread=2.2)).predict_proba(x)
     own = members[0](x).double().softmax(1).detach()

@@ -23,6 +23,7 @@ from .head import fit_evidence
 from .targets import LOSSES, matching_log_evidence, regulariser, taught
 from .transfer import perturbed_rows
 
+MANY_CLASSES = 20  # past this, the likelihood spends most of its gradient on the least likely ones
 WARM_ROWS = 8192
 UNLABELLED = -100  # cross_entropy ignores it
 
@@ -57,9 +58,10 @@ class NetworkStudent(BaseEstimator):
     ----------
     rho : float
         The weight of the regulariser.
-    loss : {"mutual_information", "likelihood", "reverse_kl"}
+    loss : {"auto", "mutual_information", "likelihood", "reverse_kl"}
         The regulariser: the teacher's mean and mutual information; the Dirichlet likelihood of its samples (Eq. 9,
         or Eq. 19 for a Kronecker `Laplace`); or the reverse KL to a proxy Dirichlet, which suits many classes.
+        "auto" is the likelihood up to 20 classes, and the reverse KL beyond.
     link : {"evidence", "exp"}
         "evidence" is α = 0.3 / K + e · softmax(logits / T), as in `HeadStudent`, with the head trained alongside.
         "exp" is the paper's α = exp(logits), with no temperature. It needs ``support=False``.
@@ -73,7 +75,7 @@ class NetworkStudent(BaseEstimator):
     """
 
     rho: float = 50.0
-    loss: str = "likelihood"
+    loss: str = "auto"
     link: str = "evidence"
     perturb: bool = True
     epochs: int | None = None
@@ -86,7 +88,7 @@ class NetworkStudent(BaseEstimator):
         return "rows"
 
     def _check(self) -> None:
-        check_choice(self.loss, "loss", LOSSES)
+        check_choice(self.loss, "loss", ("auto", *LOSSES))
         check_choice(self.link, "link", ("evidence", "exp"))
         check_choice(self.optimizer, "optimizer", ("adam", "sgd"))
         check_scalar(self.rho, "rho", Real, min_val=0)
@@ -123,6 +125,9 @@ class NetworkStudent(BaseEstimator):
         return min(heads, key=cost)
 
     def _fit(self, job: Job, teacher: Any, support: bool, false_alarm_rate: float) -> Readout:
+        if self.loss == "auto":
+            settled = replace(self, loss="reverse_kl" if job.network.n_classes > MANY_CLASSES else "likelihood")
+            return settled._fit(job, teacher, support, false_alarm_rate)
         rows = self._lessons(job, teacher, job.rows, job.transfer)
         held = self._lessons(job, teacher, job.held.sample(2048), Rows())
         head: Any = self._start(job, rows)
