@@ -9,7 +9,7 @@ import numpy as np
 
 from posthocdir.evaluation import make_shift
 
-from .catalogue import COMPARED, DEFAULT, DEPTHS, PARTS, PEERS, RHOS, SIMPLE, SINGLE_PASS, WEAK
+from .catalogue import COMPARED, DEFAULT, DEPTHS, PARTS, PEERS, PRINTED, RHOS, SIMPLE, SINGLE_PASS, WEAK
 from .figures import Figures, Place, published
 from .markdown import NOTHING, Columns, grid, notes, number, table, with_mean
 from .paper_tasks import OOD, SHIFTS
@@ -153,6 +153,8 @@ BLOCKS: dict[str, Callable[[Path], str]] = {
         for name, pairs in (("grey", GREY), ("colour", COLOUR))
         for metric in ("auroc", "aupr")
     },
+    "printed": _grid("wang-ji", PRINTED, with_mean(detection(GREY + COLOUR, "auroc"))),
+    "printed calibration": _grid("wang-ji", [*PRINTED][2:], _clean(SHIFTS, "accuracy", "nll", "ece")),
     "flows": _flows,
     "cost": _cost,
     "rho": _ablation([*(f"Dir-LA, ρ = {rho}" for rho in RHOS), "Dir-LA"]),

@@ -17,7 +17,8 @@ from .peers import LaplaceTorch, PytorchOod
 from .recipes import Recipe
 
 DEFAULT = "Default"
-PAPER_STUDENT = {"link": "exp", "perturb": False, "optimizer": "sgd", "learning_rate": 1e-2}
+PAPER_MODEL = {"link": "exp", "perturb": False}
+PAPER_STUDENT = {**PAPER_MODEL, "optimizer": "sgd", "learning_rate": 1e-2}
 RHOS, DEPTHS, SIZES = (25, 30, 40, 65), (15, 20), (5, 10, 20)  # Dir-LA has ρ = 50, and Dir-ESB-NF ten couplings
 
 
@@ -88,12 +89,16 @@ COMPARED: dict[str, Setup] = {
     "RefinedLaplace": lambda b: methods.RefinedLaplace(),
     "Ensemble": lambda b: b.ensemble(5),
     "KnowledgeDistiller": lambda b: b.trained(methods.KnowledgeDistiller, teacher=b.teacher("Ensemble")),
-    "Dir-LA, as printed": lambda b: b.dirichlet(None, **PAPER_STUDENT),
-    "Dir-ESB, as printed": lambda b: b.dirichlet("Ensemble", **PAPER_STUDENT),
     "Dir-LA": lambda b: b.dirichlet(None),
     "Dir-ESB": lambda b: b.dirichlet("Ensemble"),
     "Dir-ESB-NF": lambda b: Refinement(b.fitted("Dir-ESB")),
     DEFAULT: lambda b: DirichletDistiller(),
+}
+PRINTED: dict[str, Setup] = {
+    "Dir-LA, as printed": lambda b: b.dirichlet(None, **PAPER_STUDENT),
+    "Dir-ESB, as printed": lambda b: b.dirichlet("Ensemble", **PAPER_STUDENT),
+    "Dir-LA, as printed but for Adam": lambda b: b.dirichlet(None, **PAPER_MODEL),
+    "Dir-ESB, as printed but for Adam": lambda b: b.dirichlet("Ensemble", **PAPER_MODEL),
 }
 SETTINGS: dict[str, Setup] = {
     **{f"Dir-LA, ρ = {rho}": partial(Bench.dirichlet, teacher=None, rho=rho) for rho in RHOS},
@@ -145,4 +150,4 @@ PEERS: dict[str, Setup] = {
     **{f"pytorch-ood {name}": lambda b, name=name: PytorchOod(name) for name in DETECTORS},
 }
 ON_FEATURES = SIMPLE | PEERS
-METHODS = COMPARED | SETTINGS | CHAINS | WEAK | SINGLE_PASS | PARTS | ON_FEATURES
+METHODS = COMPARED | PRINTED | SETTINGS | CHAINS | WEAK | SINGLE_PASS | PARTS | ON_FEATURES

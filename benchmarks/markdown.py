@@ -54,11 +54,11 @@ def notes(figures: Figures, methods: Sequence[str], tasks: Iterable[str]) -> str
     if not counts:
         return "Not measured."
     seeds = f"{counts[0]} to {counts[-1]} seeds" if counts[1:] else f"{counts[0]} seed{'s' * (counts[0] > 1)}"
-    failed = [
-        f"† {method} failed on {task}, seed {seed}: `{reason.splitlines()[0]}`"
-        for task, method in pairs
-        for seed, reason in sorted(figures.failures(method, task).items())
-    ]
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for task, method in pairs:
+        for seed, reason in sorted(figures.failures(method, task).items()):
+            reasons.setdefault((method, reason.splitlines()[0]), []).append(f"{task} at seed {seed}")
+    failed = [f"† *{method}* fails on {', '.join(where)}: `{reason}`" for (method, reason), where in reasons.items()]
     return "\n\n".join([f"{seeds}.", *failed])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .catalogue import CHAINS, COMPARED, DEFAULT, PARTS, PEERS, SETTINGS, SIMPLE, SINGLE_PASS, WEAK
+from .catalogue import CHAINS, COMPARED, DEFAULT, PARTS, PEERS, PRINTED, SETTINGS, SIMPLE, SINGLE_PASS, WEAK
 from .data import Folder, Task
 from .paper_tasks import GENERALISATION, OOD, ood_task, shift_task
 from .pretrained_tasks import PRETRAINED
@@ -21,7 +21,7 @@ class Table:
 
 
 TABLES = {
-    "wang-ji": Table(shift_task, dict.fromkeys(OOD, [*COMPARED])),
+    "wang-ji": Table(shift_task, dict.fromkeys(OOD, [*COMPARED, *PRINTED])),
     "ablations": Table(
         ood_task, {"MNIST": [*SETTINGS, *CHAINS, *WEAK], "Fashion-MNIST": [*CHAINS], "CIFAR-10": [*SETTINGS]}
     ),
