@@ -310,7 +310,9 @@ class UncertaintyEstimator(ReportingMixin, ClassifierMixin, BaseEstimator):
 
 
 def _arrays(outputs: Outputs) -> Arrays:
-    return {name: value.numpy(force=True) if isinstance(value, Tensor) else value for name, value in outputs.items()}
+    if isinstance(outputs["score"], np.ndarray):
+        return outputs  # type: ignore[return-value]
+    return {name: value.numpy(force=True) for name, value in outputs.items()}
 
 
 def _joined(parts: list[Arrays]) -> Arrays:

@@ -172,6 +172,16 @@ def test_few_and_many_classes_with_either_student(classes, student):
     assert uq.score_ood(test, 3 * torch.randn(200, 24)).auroc > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:The model looks")
+def test_a_flow_on_150_classes_gains_likelihood_and_keeps_the_labels():
+    data, test = blobs(1500, 150, 24, spread=4), blobs(300, 150, 24, spread=4)[0]
+    uq = DirichletDistiller(student=HeadStudent(epochs=5), support=False, random_state=0)
+    uq.fit(trained(mlp(24, 150), *data, steps=100), data, validation=blobs(300, 150, 24, spread=4))
+    before, after = uq.predict_uncertainty(test), uq.refine_with_flow(steps=20).predict_uncertainty(test)
+    assert uq.flow_gain_ > 1 and np.isfinite(after.score).all() and not np.array_equal(before.score, after.score)
+    np.testing.assert_array_equal(before.label, after.label)
+
+
 @pytest.mark.filterwarnings("ignore:The flow did not improve")
 @pytest.mark.parametrize("method", [methods.BeliefMatching, methods.Evidential, methods.PriorNet, methods.PostNet])
 def test_dirichlet_methods_are_refined_given_a_teacher(digits, method):

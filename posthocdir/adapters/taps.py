@@ -57,7 +57,7 @@ def _grid(x: Tensor, cells: int) -> Any:
         rows, _, height, width = x.shape
         few = CAPTURE.arrays and x.numel() <= SMALL_PRODUCT // 4
         if few and cells == 2:
-            return (x.numpy().reshape(-1, height * width) @ _quarters(height, width).T).reshape(rows, -1)
+            return x.numpy().reshape(-1, height * width).dot(_quarters(height, width).T).reshape(rows, -1)
         if few:
             return (_averages(height, cells) @ x.numpy() @ _averages(width, cells).T).reshape(rows, -1)
         if cells == 2:

@@ -4,8 +4,6 @@ A weak prior plus e observations. As e falls the mean moves toward uniform and k
 cannot exceed the entropy of the mean, so the prior is what lets a confident mistake be caught.
 """
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +13,7 @@ from ..dirichlet.measures import summarise
 from ..job import Job
 from ..parts import Part
 from ..readout import Outputs
+from ..threshold import alarm_threshold
 from ..training import fit_temperature
 from .discount import CAUSES, Discount, fit_discount
 from .support import fit_support
@@ -94,12 +93,9 @@ def fit_dirichlet_head(student: nn.Module, job: Job, support: bool, false_alarm_
 def _rare_class_relief(lost: Tensor, label: Tensor, counts: Tensor, rate: float) -> Tensor:
     """Extra log evidence for rare classes, which lie far from their few prototypes without being unfamiliar."""
 
-    def upper(values: Tensor) -> Tensor:
-        return values.kthvalue(min(len(values), math.ceil((len(values) + 1) * (1 - rate)))).values
-
     relief = torch.zeros(len(counts))
     rare = counts < RARE_SHARE * counts.sum() / (counts > 0).sum()
-    common = lost[~rare[label]]
+    common = lost[~rare[label]].numpy()
     for index in label[rare[label] & (counts[label] > 0)].unique().tolist() if len(common) else []:
-        relief[index] = (upper(lost[label == index]) - upper(common)).clamp_min(0)
+        relief[index] = max(alarm_threshold(lost[label == index].numpy(), rate) - alarm_threshold(common, rate), 0)
     return relief

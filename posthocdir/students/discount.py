@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.network import Observation
-from ..arrays import Array, at_least, namespace, row_max, row_sum, softplus
+from ..arrays import Array, at_least, matmul, namespace, row_max, row_sum, softplus
 from ..parts import Part
 from .support import SOFTNESS, TINY, Support
 
@@ -43,7 +43,7 @@ class Discount(Part):
         return xp.concatenate([log_evidence, margin / distances[:, 3:4], logs], 1)
 
     def weigh(self, signals: Array) -> Array:
-        z = at_least(signals @ self.weights + self.offsets, -4.0)  # no cause may outvote the rest in a row's favour
+        z = at_least(matmul(signals, self.weights) + self.offsets, -4.0)  # no cause may outvote the rest
         return self.slopes * z + self.hinges * softplus(2 * (z - self.knots))
 
 

@@ -24,7 +24,7 @@ PREDICTION_SAMPLES = 32
 TEACHER_SAMPLES = 8  # kept per row
 TRAINING_ROWS = 2048
 HELD_ROWS = 512
-AUROC_SLACK = 0.005  # the most that refinement may take from telling perturbed rows from held-out ones
+AUROC_SLACK = 0.002  # the most that refinement may take from telling perturbed rows from held-out ones
 NLL_SLACK = 0.01  # the most that refinement may add to the held-out NLL
 
 

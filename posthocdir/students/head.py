@@ -39,7 +39,7 @@ class EvidenceNetwork(Part):
 
     def forward(self, seen: Observation) -> Array:
         hidden = at_least(matmul(self.inputs(seen), self.hidden_weight) + self.hidden_bias, 0.0)
-        return hidden @ self.output_weight + self.output_bias
+        return matmul(hidden, self.output_weight) + self.output_bias
 
 
 def fit_evidence(seen: Observation, target: Tensor, loss: str, schedule: Schedule) -> EvidenceNetwork:

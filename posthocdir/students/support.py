@@ -23,7 +23,8 @@ RANK = 64  # joint coordinates per depth
 PROTOTYPES = 512  # shared equally among the classes, with at least one each
 CLUSTER_ROWS = 3  # the fewest rows per prototype, on average
 FIT_ROWS = 10_000
-SOFTNESS = 16  # a prototype counts as its squared distance to the power −SOFTNESS
+SQUARINGS = 4
+SOFTNESS = 2**SQUARINGS  # a prototype counts as its squared distance to the power −SOFTNESS
 FARTHEST = 0.01  # the least ratio to the nearest that counts, which keeps that power within float32
 TINY = 1e-33
 
@@ -67,8 +68,10 @@ class Support(Part):
         distances = matmul(offsets[:, : prototypes.shape[0]], prototypes) + self.prototype_norms + squares[:, :1]
         distances = at_least(distances, 1e-4)  # rounding decides below this
         nearest = row_min(distances)
-        weights = at_least(nearest / distances, FARTHEST) ** SOFTNESS
-        own = weights * (self.prototype_classes == label[:, None])
+        weights = at_least(nearest / distances, FARTHEST)
+        for _ in range(SQUARINGS):  # several times as fast as the power
+            weights = weights * weights
+        own = xp.where(self.prototype_classes == label[:, None], weights, 0)
         rival = row_sum(weights - own)
         own = row_sum(own) + rival * pick(self.absent, label, 0)
         return xp.concatenate([nearest, own, rival, length, squares[:, 1:]], 1)
