@@ -34,6 +34,9 @@ nav:
   - Evidence:
       - The method: method.md
       - Results: results.md
+      - "Wang and Ji: detection": results/wang-ji.md
+      - "Wang and Ji: shifts": results/shifts.md
+      - Mai et al.: results/mai.md
       - Performance: performance.md
       - Running the benchmarks: benchmarks.md
   - Reference:

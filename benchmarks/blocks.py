@@ -13,6 +13,7 @@ from .catalogue import COMPARED, DEFAULT, DEPTHS, PARTS, PEERS, PRINTED, RHOS, S
 from .figures import Figures, Place, published
 from .markdown import NOTHING, Columns, grid, notes, number, table, with_mean
 from .paper_tasks import OOD, SHIFTS
+from .speed_tables import SPEED_BLOCKS
 from .tables import FRESH_SEEDS, TABLES, TUNING_SEEDS
 from .unseen_tasks import UNSEEN
 
@@ -165,4 +166,5 @@ BLOCKS: dict[str, Callable[[Path], str]] = {
     "corruptions": partial(_generalisation, ("CIFAR-10", "CIFAR-100")),
     "domains": partial(_generalisation, ("PACS photos", "MNIST", "Heart, Cleveland")),
     "camelyon": partial(_generalisation, ("PatchCamelyon",)),
+    **SPEED_BLOCKS,
 }

@@ -13,7 +13,7 @@ MARKED = re.compile(r"<!-- generated: (.+?) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def pages(docs: Path = DOCS) -> list[Path]:
-    return [docs / "results.md", *sorted(docs.glob("results/*.md"))]
+    return [page for page in sorted(docs.rglob("*.md")) if MARKED.search(page.read_text("utf-8"))]
 
 
 def rendered(text: str, results: Path = RESULTS) -> str:

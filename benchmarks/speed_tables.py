@@ -60,7 +60,7 @@ def _streams(folder: Path) -> str:
 
 def _machine(folder: Path) -> str:
     machine = _read(folder)["environment"]
-    return f"Measured on an {machine['processor']} with one thread, Python {machine['python']} and torch {machine['torch']}."
+    return "Measured on an {processor} with one thread, Python {python} and torch {torch}.".format(**machine)
 
 
 SPEED_BLOCKS: dict[str, Callable[[Path], str]] = {
