@@ -45,7 +45,8 @@ def multiple(model: Backbone, predict: Predict, x: Tensor, rounds: int, warm: bo
     bare, pairs = torch.inference_mode()(model.forward), []
     predict(x if warm else x[:2])
     while len(pairs) < rounds or sum(map(sum, pairs)) < SECONDS:
-        pairs.append([seconds(partial(run, x), x.device.type) for run in (bare, predict)])
+        order = -1 if len(pairs) % 2 else 1  # whichever runs second finds memory already mapped
+        pairs.append([seconds(partial(run, x), x.device.type) for run in (bare, predict)[::order]][::order])
     return median(b / a for a, b in pairs), median(a for a, _ in pairs)
 
 
@@ -72,7 +73,7 @@ def time_case(name: str, classes: int, device: str) -> dict[str, Any]:
             if contender == "posthocdir":
                 cell |= {"fit MiB": peak_mib() - before, "file MiB": saved_mib(setting.fitted)}
             for size in (1,) if case.heavy and contender in SEVERAL_PASSES else (1, 256):
-                rounds = (3 if case.heavy else 9) if contender == "posthocdir" else 1
+                rounds = 10 if contender == "posthocdir" else 2
                 ratio, own = multiple(model, built[0], batch[:size], rounds, warm=contender in VARIANTS)
                 cell |= {f"batch {size}": ratio, f"model seconds {size}": own}
         except NotImplementedError as reason:
