@@ -22,7 +22,7 @@ def peers(folder: Path) -> Figure:
         for name, places in detection(pairs, "auroc").items():
             rivals = [figures.mean(method, *places) for method in RIVALS]
             dots = ax.scatter(rivals, [len(names)] * len(rivals), 22, OTHERS, alpha=0.7, linewidths=0)
-            ours = ax.scatter(figures.mean(DEFAULT, *places), len(names), 50, OURS, "D", edgecolors="white")
+            ours = ax.scatter(figures.mean(DEFAULT, *places), len(names), 50, OURS, marker="D", edgecolors="white")
             names.append(name)
     ax.set(xlabel="AUROC (%)", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
     ax.grid(alpha=0.25)

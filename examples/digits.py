@@ -51,7 +51,7 @@ ends = {"Least uncertain": order[:10], "Most uncertain": order[::-1][:10]}
 for strip, (title, rows) in zip(figure.subfigures(2), ends.items(), strict=True):
     strip.suptitle(title)
     for axis, row in zip(strip.subplots(1, 10), rows, strict=True):
-        axis.imshow(inputs[row].view(8, 8), cmap="gray_r")
+        axis.imshow(inputs[row].view(8, 8).numpy(), cmap="gray_r")
         axis.set(xticks=[], yticks=[])
         caption = f"read as {result.label[row]}\n{'unseen' if is_unseen[row] else 'known'} class"
         axis.set_xlabel(caption, color="firebrick" if is_unseen[row] else "black", fontsize=9)

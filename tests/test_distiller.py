@@ -36,7 +36,7 @@ def test_it_beats_softmax_entropy_and_keeps_labels_and_nll(fitted, digits):
     assert score.fpr95 == pytest.approx((result.score >= np.quantile(scores[truth == 1], 0.05)).mean(), abs=0.02)
     np.testing.assert_array_equal(result.label, inside.argmax(1))
     np.testing.assert_array_equal(result.label, result.probs.argmax(1))
-    assert log_loss(y, result.probs) <= log_loss(y, inside) + 0.01
+    assert log_loss(y, result.probs) <= log_loss(y, inside.numpy()) + 0.01
     assert 0.01 < result.is_ood.mean() < 0.1
     np.testing.assert_allclose(result.total, result.aleatoric + result.epistemic, rtol=1e-5)
     assert "316 rows" in repr(result) and "auroc=0.9" in repr(score)
