@@ -125,6 +125,7 @@ def main() -> None:
         if key not in results[group]:
             with multiprocessing.get_context("spawn").Pool(1) as pool:  # a new process has its own peak memory
                 results[group][key] = pool.apply(_alone, [job])
+            results.setdefault("processors", {})[key] = machine["processor"]  # a run may go on elsewhere
             options.output.write_text(json.dumps(results, indent=1) + "\n")
             print(key, results[group][key], flush=True)
 

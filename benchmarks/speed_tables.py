@@ -59,8 +59,12 @@ def _streams(folder: Path) -> str:
 
 
 def _machine(folder: Path) -> str:
-    machine = _read(folder)["environment"]
-    return "Measured on an {processor} with one thread, Python {python} and torch {torch}.".format(**machine)
+    results = _read(folder)
+    machine = results["environment"]
+    others = [f' "{key}" ran on {name}.' for key, name in results["processors"].items() if name != machine["processor"]]
+    return "Measured on {processor} with one thread, Python {python} and torch {torch}.".format(**machine) + "".join(
+        others
+    )
 
 
 SPEED_BLOCKS: dict[str, Callable[[Path], str]] = {
