@@ -46,7 +46,8 @@ class _Loader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in progress(self.dataset.shuffled(self.size), "Curvature", self.verbose, len(self)):
             inputs = {key: value.to(self.device) for key, value in batch.inputs.items()}
-            yield {"inputs": inputs, "labels": torch.zeros(len(batch), dtype=torch.long, device=self.device)}
+            zeros = torch.zeros(len(batch), dtype=torch.long, device=self.device)
+            yield {"inputs": inputs, "labels": zeros, "input_ids": zeros}  # it counts rows by "input_ids"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Gaussian:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit.script")  # its dependencies' business, not the user's
             laplace = require("laplace")
-        options: dict[str, Any] = {"temperature": len(rows) / self.total_rows, "dict_key_x": "labels"}
+        options: dict[str, Any] = {"temperature": len(rows) / self.total_rows}
         size = KRON_ROWS
         if self.curvature != "kron":  # the default backend builds a full matrix column by column, far more slowly
             options["backend"] = require("laplace.curvature").GGNInterface
