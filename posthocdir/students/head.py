@@ -87,7 +87,8 @@ class HeadStudent(BaseEstimator):
     perturb : bool
         Whether to query the teacher on perturbed rows too.
     max_rows : int
-        The most training rows to query the teacher on. As many perturbed ones are added.
+        The most training rows to query the teacher on. As many perturbed ones are added. Past 512, no more than half
+        of the rows that `fit` keeps are used.
     epochs : int or None
         None trains for about 600 steps.
     learning_rate : float
