@@ -45,8 +45,9 @@ def multiple(model: Backbone, predict: Predict, x: Tensor, rounds: int, warm: bo
     bare, pairs = torch.inference_mode()(model.forward), []
     predict(x if warm else x[:2])
     while len(pairs) < rounds or sum(map(sum, pairs)) < SECONDS:
-        order = -1 if len(pairs) % 2 else 1  # whichever runs second finds memory already mapped
-        pairs.append([seconds(partial(run, x), x.device.type) for run in (bare, predict)[::order]][::order])
+        turns = (predict, bare) if len(pairs) % 2 else (bare, predict)  # the second finds memory already mapped
+        taken = {run: seconds(partial(run, x), x.device.type) for run in turns}
+        pairs.append((taken[bare], taken[predict]))
     return median(b / a for a, b in pairs), median(a for a, _ in pairs)
 
 

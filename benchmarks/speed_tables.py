@@ -62,9 +62,8 @@ def _machine(folder: Path) -> str:
     results = _read(folder)
     machine = results["environment"]
     others = [f' "{key}" ran on {name}.' for key, name in results["processors"].items() if name != machine["processor"]]
-    return "Measured on {processor} with one thread, Python {python} and torch {torch}.".format(**machine) + "".join(
-        others
-    )
+    first = "Measured on {processor} with one thread, Python {python} and torch {torch}.".format(**machine)
+    return first + "".join(others)
 
 
 SPEED_BLOCKS: dict[str, Callable[[Path], str]] = {
