@@ -13,7 +13,9 @@ VARIANTS = ("posthocdir", "with a flow", "torch.compile", "ONNX Runtime")
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "speed.json").read_text("utf-8"))
+    """A folder without the file has no figures, as for the other tables."""
+    path = folder / "speed.json"
+    return json.loads(path.read_bytes()) if path.exists() else {"cases": {}, "streams": {}}
 
 
 def _shown(case: dict[str, Any], contender: str, key: str) -> str:
@@ -60,6 +62,8 @@ def _streams(folder: Path) -> str:
 
 def _machine(folder: Path) -> str:
     results = _read(folder)
+    if "environment" not in results:
+        return "Not measured."
     machine = results["environment"]
     others = [f' "{key}" ran on {name}.' for key, name in results["processors"].items() if name != machine["processor"]]
     first = "Measured on {processor} with one thread, Python {python} and torch {torch}.".format(**machine)

@@ -169,6 +169,11 @@ def test_every_published_figure_has_a_cell_to_stand_beside():
         assert {(place.task, method) for method, place in published(paper)} <= cells
 
 
+def test_the_performance_page_renders_without_speed_figures(tmp_path):
+    page = render.rendered((render.DOCS / "performance.md").read_text("utf-8"), tmp_path)
+    assert "Not measured." in page and "Small CNN, 10" not in page
+
+
 def test_the_committed_pages_match_the_json():
     texts = [page.read_text("utf-8") for page in render.pages()]
     assert sorted(name for text in texts for name in render.MARKED.findall(text)) == sorted(BLOCKS)
