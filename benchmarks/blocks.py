@@ -51,8 +51,8 @@ def _unseen(seeds: tuple[int, ...], folder: Path) -> str:
 
 
 def _published(folder: Path) -> str:
-    """A row for each pair, since they are too many for columns. Of the simple scores only entropy is shown."""
-    figures, shown = Figures.read(folder, "published"), [DEFAULT, "Entropy", *PEERS]
+    """A row for each pair, since they are too many for columns."""
+    figures, shown = Figures.read(folder, "published"), [DEFAULT, *RIVALS]
     scores = {
         name: [figures.mean(method, *places) for method in shown]
         for name, places in detection(PUBLISHED_PAIRS, "auroc").items()
