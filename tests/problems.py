@@ -9,6 +9,9 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from posthocdir import DirichletDistiller, HeadStudent
 
 
 @dataclass
@@ -80,3 +83,17 @@ def assert_same(a, b, rtol=1e-3, atol=1e-5):
 def unavailable(reason):
     """Skip a test that lacks a browser or a download, except in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def fit(model, data, validation=None, **settings):
+    settings = {"student": HeadStudent(epochs=5), "random_state": 0, **settings}
+    return DirichletDistiller(**settings).fit(model, data, validation=validation)
+
+
+class LargestTensor(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result

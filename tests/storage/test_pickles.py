@@ -26,7 +26,7 @@ from posthocdir.methods import Softmax
 from posthocdir.storage import migrations, packing
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model looks to have memorised")
-FOLDER = Path(__file__).parent / "fixtures" / "format-1"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 def quick(*teacher, **settings):

@@ -62,7 +62,7 @@ def runs(monkeypatch):
 
 def test_a_killed_fit_resumes(tmp_path, runs):
     code = f"from test_checkpoints import *; stall_each_kind_at_its_third_task({str(tmp_path)!r})"
-    folders = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    folders = os.pathsep.join(map(str, Path(__file__).parents[:3]))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": folders}, **pipes) as process:
         line = process.stdout.readline()

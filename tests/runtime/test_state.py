@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from problems import assert_same, blobs, mlp, trained
-from test_user_models import LargestTensor
+from problems import LargestTensor, assert_same, blobs, mlp, trained
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -1,6 +1,6 @@
 """What the format calls each class and its fields changes only on purpose.
 
-After deciding on a change as docs/file-format.md says, record it with ``python tests/test_schema.py``.
+After deciding on a change as docs/file-format.md says, record it with ``python tests/storage/test_schema.py``.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from posthocdir.storage.migrations import STEPS, migrated
 from posthocdir.storage.schema import CLASSES, FORMAT_VERSION, NAMES, register
 
 RECORD = Path(__file__).with_name("schema.txt")
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = [
     path
     for path in sorted([*FIXTURES.glob("format-*.safetensors"), *FIXTURES.glob("format-*/*.safetensors")])

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from problems import assert_same, blobs, digits_problem, mlp, trained
-from test_user_models import fit
+from problems import assert_same, blobs, digits_problem, fit, mlp, trained
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 

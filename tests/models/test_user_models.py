@@ -7,20 +7,14 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from problems import assert_same, blobs, mlp, trained
+from problems import LargestTensor, assert_same, blobs, fit, mlp, trained
 from sklearn.metrics import log_loss
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from posthocdir import DirichletDistiller, HeadStudent
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model looks to have memorised")
-
-
-def fit(model, data, validation=None, **settings):
-    settings = {"student": HeadStudent(epochs=5), "random_state": 0, **settings}
-    return DirichletDistiller(**settings).fit(model, data, validation=validation)
 
 
 class Then(nn.Module):
@@ -219,15 +213,6 @@ def test_types_and_gradient_modes(digits, dtype, context):
         model = copy.deepcopy(digits.model).to(dtype).requires_grad_(False)
         uq = fit(model, tuple(part.clone() for part in digits.train), digits.validation)
         assert uq.model_info_.linear_head and uq.score_ood(digits.test, digits.unseen).auroc > 0.94
-
-
-class LargestTensor(TorchDispatchMode):
-    largest = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
-        return result
 
 
 @pytest.mark.parametrize("classes", [1000, 3000])
