@@ -1,10 +1,10 @@
-"""What every estimator shares: the two forms of `fit`, prediction, scoring and shipping."""
+"""What every estimator shares: `fit`, and the calls that predict, decide, learn and ship."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,35 +13,37 @@ from sklearn.utils import Tags
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .calls.deciding import Deciding
-from .calls.deployed import Deployed
 from .data.batches import is_one_shot
+from .data.rows import Rows
 from .data.signature import Unpack
+from .data.unshuffled import unshuffled
 from .evaluation.measures import measure_of
 from .evaluation.metrics import ood_score
-from .fitting.accumulate import Reader
-from .fitting.context import FitContext, Need
-from .fitting.diagnostics import warn_if_at_chance, warn_if_memorised, warn_of_sites
-from .fitting.other_outputs import warn_if_no_softmax
-from .fitting.sites import SiteContext
-from .fitting.task_reader import TaskReader
+from .fitting.context import FitContext, HeldOut, Need
+from .fitting.diagnostics import warn_if_at_chance, warn_if_memorised, warn_if_no_softmax
+from .fitting.read import Reader
+from .inference.calibration import calibrated
+from .inference.decisions import abstention_rule, conformal_rule, require_rule
 from .inference.export import UncertaintyModule, write_onnx
+from .inference.neighbours import find_neighbours
 from .inference.predictor import Predictor
 from .inference.reading import predictor_of, read_batches
-from .inference.task_predictor import TaskPredictor
+from .inference.selection import select_rows
+from .inference.update import MOST_KEPT, News, check_teachable, updated, warn_of_losses
 from .models.copies import is_model, not_a_model, private_copy
 from .models.network import Network
+from .monitoring.monitor import Monitor
+from .monitoring.start import start_monitor
 from .reports.compare import compare
 from .reports.report import Report
-from .results import ModelInfo, OODScore, Uncertainty
+from .results import ModelInfo, Neighbours, OODScore, Uncertainty
 from .runtime.arguments import check_choice, check_fraction
-from .runtime.arrays import Arrays
 from .runtime.generators import isolated, resolve_seed
 from .runtime.progress import Verbose
 from .storage.files import save_estimator
 from .storage.pickling import VersionedEstimator
 from .storage.writer import fitted_state
-from .tasks.catalogue import TASKS, refuse_for
+from .tasks.task import TASK_NAMES, refuse_for
 
 E = TypeVar("E", bound="UncertaintyEstimator")
 
@@ -62,7 +64,7 @@ def _from_predictor(name: str) -> Any:
 
 # Subclasses are dataclasses too, so constructors inherit these arguments and only store them, as scikit-learn asks
 @dataclass(kw_only=True, eq=False, repr=False)
-class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMixin, BaseEstimator):
+class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
     """The arguments and calls of every distiller, teacher and method.
 
     Parameters
@@ -132,21 +134,29 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
 
     def _check(self, data: Any) -> None:
         """Refuse bad settings before any work is done."""
-        check_choice(self.task, "task", (None, *TASKS))
+        check_choice(self.task, "task", TASK_NAMES)
         if not self._takes_tasks:
             refuse_for(self.task, type(self).__name__)
         check_fraction(self.false_alarm_rate, "false_alarm_rate")
         check_fraction(self.validation_fraction, "validation_fraction")
 
-    def _reader(self) -> Reader:
-        return Reader(self) if self.task is None else TaskReader(self)
+    def _reads_layers(self) -> bool:
+        """Whether the method reads the inner layers."""
+        return False
+
+    def _keeps_weights(self) -> bool:
+        """Whether the method starts from the model's weights, so that those must be trained."""
+        return True
 
     def _check_network(self, network: Network) -> None:
         """Refuse a model that the method cannot handle, before the data is read."""
 
     def _solve(self, context: FitContext) -> nn.Module:
-        """The fitted method: a `FittedModule` from a dict of inputs to tensors keyed as `Uncertainty` is."""
+        """The fitted method: a `NetworkWithHead` or a `SampledNetwork`."""
         raise NotImplementedError
+
+    def _finish(self, context: FitContext) -> None:
+        """Whatever a method does once ``predictor_`` is calibrated."""
 
     def fit(
         self: E,
@@ -191,39 +201,41 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
         draft = type(self)(**self.get_params(deep=False))  # so that a failure leaves an earlier fit whole
         draft._check(data)
         with isolated(resolve_seed(self.random_state)):
-            reader = draft._reader()
-            context, batches, validation = reader.open(model, data, y, validation)
-            if draft._data_needed() is Need.ALL_ROWS:
-                context.network.require_separable(
-                    f"{type(self).__name__} with these settings trains on the inputs, so it"
-                )
-            draft._check_network(context.network)
-            reader.read(context, batches, validation, transfer, draft._data_needed())
-            if isinstance(context, SiteContext):
-                draft._solve_and_calibrate(context)
-                warn_of_sites(context)
-                if context.validated and not context.network.likelihood.shared:
-                    draft.predictor_ = cast(TaskPredictor, draft.predictor_).covering(context.rows)
-            else:
-                if not getattr(draft, "from_scratch", False):  # which needs no trained model
-                    warn_if_at_chance(context)
-                warn_if_no_softmax(context, declared=draft.output is not None)
-                warn_if_memorised(context, draft._solve_and_calibrate(context)["probs"])
+            context = draft._read(model, data, y, validation, transfer)
+            if draft._keeps_weights():
+                warn_if_at_chance(context)
+            warn_if_no_softmax(context, declared=draft.output is not None)
+            draft._solve_and_calibrate(context)
+            warn_if_memorised(context, draft.predictor_.reference)
         for name in fitted_state(self):
             delattr(self, name)
         self.__dict__.update(vars(draft))
         return self
 
-    def _solve_and_calibrate(self, context: FitContext) -> Arrays:
-        """The steps of `fit` after the data has been read. Returns the outputs on the held-out rows."""
+    def _read(self, model: Any, data: Any, y: Any, validation: Any, transfer: Any) -> FitContext:
+        """Inspect the model, refuse it if the method cannot use it, and only then read the data, once."""
+        reader, need = Reader(self, self._reads_layers()), self._data_needed()
+        context, batches, validation = reader.open(model, data, y, validation)
+        if need is Need.ALL_ROWS:
+            context.network.require_separable(f"{type(self).__name__} with these settings trains on the inputs, so it")
+        self._check_network(context.network)
+        return reader.read(context, batches, validation, transfer, need)
+
+    def _solve_and_calibrate(self, context: FitContext) -> None:
+        """Fit the method on the training rows, and then its scales and thresholds on the held-out ones."""
         method = self._solve(context).to(context.network.device).eval()
         shared = set() if self.copy_model else set(context.network.parameters())
         for parameter in set(method.parameters()) - shared:
             parameter.requires_grad_(False)
-        kind = Predictor if context.network.task is None else TaskPredictor
-        predictor = kind(network=context.network, method=method, classes=context.classes).eval()
-        self.predictor_, held = predictor.calibrated(context.held_out, self.false_alarm_rate)
-        return held
+        rate = self.false_alarm_rate
+        draft = Predictor(
+            network=context.network, method=method, classes=context.classes, false_alarm_rate=rate, threshold=0.0
+        )
+        self.predictor_: Predictor = calibrated(draft.eval(), context.held_out, rate)
+        self._finish(context)
+
+    def _output(self, x: Any, name: str) -> np.ndarray:
+        return predictor_of(self).collected(read_batches(self, x), [name])[name]
 
     def predict_uncertainty(self, x: Any) -> Uncertainty:
         """Labels, probabilities and uncertainties for `x`, which is any data that `fit` takes.
@@ -243,9 +255,7 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
         ndarray of shape (rows,)
             Values of ``classes_``. With a `task`, the ``label`` of `Uncertainty`.
         """
-        if isinstance(predictor := predictor_of(self), TaskPredictor):
-            return predictor.named(predictor.collected(read_batches(self, X), ["label"])["label"])
-        return np.concatenate([self.predictor_.answer([batch]).label for batch in read_batches(self, X)])
+        return predictor_of(self).named(self._output(X, "label"))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The predictive probabilities.
@@ -255,14 +265,12 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
         ndarray of shape (rows, classes)
             In the order of ``classes_``. With a `task`, the ``probs`` of `Uncertainty`.
         """
-        if isinstance(predictor := predictor_of(self), TaskPredictor):
-            return predictor.collected(read_batches(self, X), ["probs"])["probs"]
-        return np.concatenate([self.predictor_.outputs(batch)["probs"] for batch in read_batches(self, X)])
+        return self._output(X, "probs")
 
     def score_ood(self, in_data: Any, out_data: Any, measure: str | None = None) -> OODScore:
         """How well `measure` tells `out_data`, the positive class, from `in_data`.
 
-        `measure` is "score" (the default), "total", "aleatoric", "epistemic", "max_probability",
+        `measure` is "score" (the default), "risk", "total", "aleatoric", "epistemic", "max_probability",
         "differential_entropy" or "precision". Each is signed so that higher is more uncertain. Rows are ranked, also
         with a `task`: by their ``score``, or by the mean of another measure.
 
@@ -276,6 +284,196 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
             for data in (in_data, out_data)
         )
         return ood_score(inside, outside)
+
+    def conformalize(
+        self: E, data: Any, coverage: float = 0.9, *, score: str = "plain", class_conditional: bool = False
+    ) -> E:
+        """Calibrate `predict_set` by split conformal prediction.
+
+        With a `task` it is conformal risk control: on average, a new row's sets hold at least the share `coverage` of
+        its true pixels, tags or labels.
+
+        Parameters
+        ----------
+        data
+            Labelled rows that neither the model nor `fit` has seen: at least coverage / (1 − coverage) of them.
+        coverage : float
+            The least probability that the set of a new row from the same source holds its label.
+        score : {"plain", "adaptive"}
+            "plain" gives the smallest sets on average, some of them empty. "adaptive" gives larger sets to harder
+            rows, and none is empty.
+        class_conditional : bool
+            Whether the coverage must hold within every class. Each then needs that many rows.
+
+        Returns
+        -------
+        self
+            With the thresholds in ``conformal_``.
+        """
+        batches = read_batches(self, data, labels=True)
+        self.conformal_ = conformal_rule(predictor_of(self), batches, coverage, score, class_conditional)
+        return self
+
+    def predict_set(self, x: Any) -> np.ndarray:
+        """Each row's conformal set of classes, which `predict_uncertainty` also gives, as ``in_set``.
+
+        Returns
+        -------
+        ndarray of bool, of shape (rows, classes)
+            True for the classes in the set. With a `task` it is shaped as ``probs`` is.
+        """
+        require_rule(predictor_of(self).conformal, "predict_set has no thresholds. Call conformalize(data)")
+        return self._output(x, "in_set")
+
+    def calibrate_abstention(
+        self: E,
+        data: Any,
+        *,
+        error_rate: float | None = None,
+        coverage: float | None = None,
+        confidence: float | None = None,
+        measure: str = "risk",
+        outliers: Any = None,
+        outlier_share: float | None = None,
+    ) -> E:
+        """Set the threshold of `abstains` on held-out rows, for one of two targets.
+
+        With a `task`, each pixel, tag or label is answered or declined, and each row weighs the same in the target.
+
+        Parameters
+        ----------
+        error_rate : float or None
+            Answer as many rows as possible, with at most this share of the answers wrong. It needs labels.
+        coverage : float or None
+            Answer at least this share of new rows, on average.
+        confidence : float or None
+            The probability that `error_rate` holds on new rows. With None it holds on `data`, and new rows may
+            fall on either side of it.
+        measure : str
+            What ranks the rows, named as in `score_ood`.
+        outliers : data or None
+            Rows that must not be answered. With them the rule also declines rows of a high ``score``, the target
+            holds for traffic that contains such rows, and an answer to one counts as wrong.
+        outlier_share : float or None
+            Their share of that traffic. None takes their share of the rows given.
+
+        Returns
+        -------
+        self
+            With the rule in ``abstention_``.
+        """
+        predictor = predictor_of(self)
+        batches = read_batches(self, data, labels=error_rate is not None)
+        outside = None if outliers is None else read_batches(self, outliers)
+        targets = {"error_rate": error_rate, "coverage": coverage, "confidence": confidence}
+        with isolated(resolve_seed(self.random_state)):
+            self.abstention_ = abstention_rule(predictor, batches, measure, outside, outlier_share, **targets)
+        return self
+
+    def abstains(self, x: Any) -> np.ndarray:
+        """Which predictions are too uncertain to use. `predict_uncertainty` gives this too.
+
+        Returns
+        -------
+        ndarray of bool, of shape (rows,)
+            True where no answer should be given. With a `task` it is shaped as ``label`` is.
+        """
+        require_rule(predictor_of(self).abstention, "abstains has no threshold. Call calibrate_abstention(data, ...)")
+        return self._output(x, "abstains")
+
+    def update(self: E, *, familiar: Any = None, outliers: Any = None, validation: Any = None) -> E:
+        """Learn from rows that turned up after `fit`. Each argument is any data that `fit` takes.
+
+        `familiar` and `outliers` move ``score`` and ``is_ood`` only, and add to those of earlier calls. False alarms
+        stay at their rate. Prediction sets and abstention are cleared, with a warning, where they would not hold.
+
+        Parameters
+        ----------
+        familiar : data or None
+            At least 10 rows of a new source, which should no longer be flagged.
+        outliers : data or None
+            Rows of a kind that should be flagged. They are used as far as cross-validation shows that they help.
+        validation : data or None
+            Rows that the model was not trained on. They set the threshold again, at the current `false_alarm_rate`,
+            and the temperature too if they have labels.
+
+        Returns
+        -------
+        self
+            After an error it is as it was.
+        """
+        old = predictor_of(self)
+        given = [data for data in (familiar, outliers, validation) if data is not None]
+        if not given:
+            raise ValueError("update got no rows. Pass familiar=, outliers= or validation=.")
+        if outliers is not None and (outliers is familiar or outliers is validation):
+            raise ValueError("The same rows were given as outliers and as familiar ones. Pass them as one of the two.")
+        if familiar is validation and is_one_shot(familiar):
+            raise ValueError("One generator was given twice, and can be read once only. Pass a list or a DataLoader.")
+        check_fraction(self.false_alarm_rate, "false_alarm_rate")
+        if familiar is not None or outliers is not None:
+            check_teachable(old, validation is not None, familiar is not None)
+        reader, context = Reader(self), FitContext(old.network, old.classes, self.verbose)
+
+        def sampled(data: Any) -> Rows | None:
+            return None if data is None else reader.sample(context, data, labels=False).sample(MOST_KEPT)
+
+        with isolated(resolve_seed(self.random_state)):
+            held_out = None if validation is None else HeldOut(old.network, reader.sample(context, validation), True)
+            news = News(sampled(familiar), sampled(outliers), held_out)
+            names = [name for name in ("predictor_", "plain_predictor_") if name in vars(self)]  # a flow keeps both
+            new: dict[str, Any] = {name: updated(getattr(self, name), news, self.false_alarm_rate) for name in names}
+        warn_of_losses(old, new["predictor_"], news)
+        vars(self).update(new)
+        if held_out is not None and "_memory" in vars(self):  # the rows that a later flow sets its threshold on
+            vars(self)["_memory"] = vars(self)["_memory"][0], held_out.rows
+        return self
+
+    def monitor(self, false_alarm_rate: float = 0.01, *, window: int = 1000, reference: Any = None) -> Monitor:
+        """Start to watch a stream for drift, and to estimate its accuracy without labels.
+
+        Parameters
+        ----------
+        false_alarm_rate : float
+            The chance of ever raising a false alarm, however long the monitor runs.
+        window : int
+            How many of the latest rows its accuracy and its flagged share cover. At most 100,000.
+        reference : data or None
+            Rows of normal traffic that the model was not trained on, best with labels. None takes what `fit` kept of
+            its validation rows.
+
+        Returns
+        -------
+        Monitor
+            Pass each batch to its `observe`.
+        """
+        return start_monitor(self, reference, Monitor(false_alarm_rate=false_alarm_rate, window=window))
+
+    def neighbours(self, x: Any, data: Any, k: int = 5) -> Neighbours:
+        """The `k` rows of `data` nearest to each row of `x`, in the space that the score uses.
+
+        `data` is read once and not kept. A method whose score is no distance uses the model's last features.
+
+        Returns
+        -------
+        Neighbours
+            Their indices, distances and labels. For a loader, shuffled or not, the indices are into its data set.
+        """
+        data, indices = unshuffled(data)
+        found = find_neighbours(predictor_of(self), read_batches(self, x), read_batches(self, data, labels=True), k)
+        return found if indices is None else replace(found, indices=indices[found.indices])
+
+    def select(self, pool: Any, n: int) -> np.ndarray:
+        """Pick `n` rows to label, at most 4,096, which are uncertain and unlike each other.
+
+        Returns
+        -------
+        ndarray of int, of shape (n,)
+            Distinct indices into `pool`, most useful first. For a loader they are into its data set.
+        """
+        pool, indices = unshuffled(pool)
+        picks = select_rows(predictor_of(self), read_batches(self, pool), n).numpy()
+        return picks if indices is None else indices[picks]
 
     def report(
         self, test_data: Any, ood: Mapping[str, Any] | None = None, shifts: Any = None, **options: Any
@@ -328,7 +526,7 @@ class UncertaintyEstimator(Deciding, Deployed, VersionedEstimator, ClassifierMix
         network.require_separable("An export with a free batch size")
         module: Any = self.to_module()
         write_onnx(
-            module, network.prepare(inputs), path, sequences=network.mask is not None or network.task == "tokens"
+            module, network.prepare(inputs), path, sequences=network.mask is not None or network.task.name == "tokens"
         )
 
     def __sklearn_clone__(self: E) -> E:

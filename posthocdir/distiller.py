@@ -3,25 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .fitting.accumulate import Reader
 from .fitting.context import FitContext, Need
-from .fitting.sites import SiteContext
-from .fitting.task_reader import TaskReader
-from .inference.reading import one_class_predictor, read_batches
+from .inference.reading import one_class_predictor, predictor_of, read_batches
 from .inference.sampling import query
-from .models.activations import Activations
-from .models.headed import NetworkWithHead, Outputs
+from .models.headed import NetworkWithHead
 from .models.network import Network
 from .refinement.estimator import DirichletEstimator
 from .results import Explanation, Fidelity
 from .runtime.arguments import check_choice
-from .runtime.arrays import Arrays, joined
+from .runtime.arrays import joined
 from .runtime.generators import borrowed
 from .students import HeadStudent, NetworkStudent
 from .students.dirichlet_head import dirichlet_head
@@ -29,9 +25,8 @@ from .students.fidelity import measure_fidelity
 from .students.network import ExponentialHead
 from .students.protocol import Lessons, Student, check_distilled
 from .students.task_head import task_head
-from .students.task_student import distil_sites
 from .support.cause import LAYER
-from .tasks.catalogue import refuse_for
+from .tasks.task import refuse_for
 from .teachers import Laplace
 from .teachers.fitting import check_teacher, check_teacher_network, fit_teacher, teacher_needs
 from .teachers.laplace.estimator import for_a_student
@@ -123,8 +118,8 @@ class DirichletDistiller(DirichletEstimator):
             return max(teacher_needs(self.teacher), Need.PASSES)
         return max(teacher_needs(self.teacher), Need.SUMMARY if self.support else Need.SAMPLE)
 
-    def _reader(self) -> Reader:
-        return super()._reader() if self.task is None else TaskReader(self, supported=self.support)
+    def _reads_layers(self) -> bool:
+        return self.support
 
     def _check_network(self, network: Network) -> None:
         check_teacher_network(self.teacher, network)
@@ -135,11 +130,6 @@ class DirichletDistiller(DirichletEstimator):
 
     def _solve(self, context: FitContext) -> nn.Module:
         self.teacher_ = fit_teacher(for_a_student(self.teacher), context, self)
-        if isinstance(context, SiteContext):
-            student = distil_sites(cast(HeadStudent, self._student), context, self.teacher_)
-            return NetworkWithHead(
-                network=context.network, head=task_head(dirichlet_head(student, context, self.support))
-            )
         with nullcontext() if isinstance(self._student, HeadStudent | NetworkStudent) else borrowed():
             head, network = self._student.distil(Lessons(context, self.teacher_)), context.network
         if isinstance(head, NetworkWithHead):
@@ -148,33 +138,30 @@ class DirichletDistiller(DirichletEstimator):
             check_distilled(head, self._student, context)
         if not isinstance(head, ExponentialHead):
             head = dirichlet_head(head, context.seen_by(network), self.support)
-        return NetworkWithHead(network=network, head=head)
+        return NetworkWithHead(network=network, head=head if network.task.single else task_head(head))
 
-    def _solve_and_calibrate(self, context: FitContext) -> Arrays:
-        held = super()._solve_and_calibrate(context)
+    def _finish(self, context: FitContext) -> None:
+        super()._finish(context)
         if self.flow:
             self._refine(context, self.teacher_)
-        return held
 
     def explain(self, x: Any) -> Explanation:
         """Break each row's score into the log evidence lost to the teacher and to each support distance.
+
+        With a `task`, a row's positions count for as much as they do in its score.
 
         Returns
         -------
         Explanation
             The parts by cause, and each row's main one. An inner layer's is named "layers:" and then its module.
         """
-        plain: Any = self._plain.method
-        method: Any = one_class_predictor(self, "explain").method
-        if not hasattr(plain.head, "explain"):
-            raise ValueError("With link='exp' the score has one part, the teacher's. Use predict_uncertainty.")
-
-        def read(seen: Activations) -> Outputs:
-            return {**plain.head.explain(seen), "score": method.read(seen)["score"]}
-
-        parts = joined([self.predictor_.outputs(batch, read) for batch in read_batches(self, x)])
-        score = parts.pop("score")
-        return Explanation(_Parts(parts), score, score > np.float64(self.threshold_))
+        parts, rows = [], []
+        for found, outputs in map(predictor_of(self).explain, read_batches(self, x)):
+            if not found.keys() - {"update"}:
+                raise ValueError("With link='exp' the score has one part, the teacher's. Use predict_uncertainty.")
+            parts.append(found)
+            rows.append({name: outputs[name] for name in ("score", "is_ood")})
+        return Explanation(_Parts(joined(parts)), **joined(rows))
 
     def fidelity(self, x: Any) -> Fidelity:
         """How far the Dirichlet's three uncertainties are from the teacher's on `x`, beside their bounds.

@@ -8,12 +8,12 @@ from .data.signature import Signature
 from .data.task_signature import TaskSignature
 from .distiller import DirichletDistiller
 from .fitting.reference import Reference
+from .fitting.risk import RiskModel
 from .fitting.row_score import RowScore
 from .fitting.sketch import Sketch
 from .inference.correction import Cloud, Correction, Kernel, Scale, Source, Taught
 from .inference.export import UncertaintyModule
 from .inference.predictor import Predictor
-from .inference.task_predictor import TaskPredictor
 from .models.headed import NetworkWithHead
 from .models.network import Network
 from .models.table_network import TableNetwork
@@ -37,12 +37,12 @@ SAVED: dict[str, type] = {  # by their names in files, which never change
     "pipeline": Pipeline,
     "predictor": Predictor,
     "reference": Reference,
+    "risk-model": RiskModel,
     "signature": Signature,
     "simplex-flow": SimplexFlow,
     "sketch": Sketch,
     "table-network": TableNetwork,
     "task/network": TaskNetwork,
-    "task/predictor": TaskPredictor,
     "task/row-score": RowScore,
     "task/signature": TaskSignature,
     "uncertainty-module": UncertaintyModule,

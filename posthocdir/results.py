@@ -19,6 +19,9 @@ class Uncertainty:
         The predicted class, a value of ``classes_``.
     probs : ndarray of shape (rows, classes)
         Predictive probabilities.
+    risk : ndarray of shape (rows,)
+        The chance that ``label`` is wrong, calibrated on labelled validation rows. Without those, or with too few
+        errors among them, it is one minus the label's probability.
     alpha : ndarray of shape (rows, classes) or None
         The Dirichlet's concentrations.
     total : ndarray of shape (rows,)
@@ -44,7 +47,8 @@ class Uncertainty:
     -----
     With ``task="pixels"`` or ``"tokens"``, the positions' shape follows the rows in every field but ``score`` and
     ``is_ood``. With ``task="multilabel"`` the labels do: ``label`` is boolean, ``probs`` and ``in_set`` are shaped
-    (rows, labels), and ``alpha`` (rows, labels, 2), for absent and present.
+    (rows, labels), and ``alpha`` (rows, labels, 2), for absent and present. Overlapping regions have both: the
+    positions' shape, and then the regions.
     """
 
     label: np.ndarray
@@ -60,6 +64,7 @@ class Uncertainty:
     position_score: np.ndarray | None = None
     position_is_ood: np.ndarray | None = None
     mask: np.ndarray | None = None
+    risk: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.label)
@@ -75,7 +80,7 @@ class Uncertainty:
             ``is_ood``, and each row's means of the uncertainties and of ``position_is_ood``.
         """
         if self.label.ndim > 1:
-            parts = ("total", "aleatoric", "epistemic", "position_is_ood")
+            parts = ("risk", "total", "aleatoric", "epistemic", "position_is_ood", "abstains")
             means = {name: row_means(x, self.mask) for name in parts if (x := getattr(self, name)) is not None}
             return require("pandas", "report").DataFrame({**means, "score": self.score, "is_ood": self.is_ood})
         columns = {"label": self.label, "confidence": self.probs.max(1)}
@@ -92,8 +97,8 @@ class Uncertainty:
         real = ... if self.mask is None else self.mask
         means = ", ".join(f"{name}={values[real].mean():.3g}" for name, values in parts.items() if values is not None)
         flagged = f"{self.is_ood.mean():.1%} flagged"
-        flagged += "" if self.abstains is None else f", {self.abstains.mean():.1%} declined"
-        kind = "labels" if self.label.ndim > 1 and self.mask is None else "classes"
+        flagged += "" if self.abstains is None else f", {self.abstains[real].mean():.1%} declined"
+        kind = "labels" if self.label.ndim == self.probs.ndim else "classes"
         size = "" if self.mask is None else f" of {' × '.join(map(str, self.mask.shape[1:]))} positions"
         return f"Uncertainty({len(self)} rows{size}, {self.probs.shape[-1]} {kind}, mean {means}, {flagged})"
 
@@ -175,7 +180,7 @@ class Neighbours:
     distances : ndarray of shape (rows, k)
         Euclidean, in the space that the score uses.
     labels : ndarray of shape (rows, k) or None
-        Values of ``classes_``, or None if the data has no labels. A row without one has None.
+        Values of ``classes_``. None with a ``task``, or if the data has no labels. A row without one has None.
     """
 
     indices: np.ndarray

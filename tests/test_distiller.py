@@ -15,7 +15,7 @@ from torch import nn
 from posthocdir import DirichletDistiller, HeadStudent, Laplace
 from posthocdir.data.batch import Batch
 from posthocdir.data.rows import Reservoir
-from posthocdir.fitting import accumulate, summary
+from posthocdir.fitting import read, summary
 from posthocdir.fitting.threshold import alarm_threshold
 
 
@@ -165,7 +165,7 @@ def test_label_noise_raises_the_aleatoric_part():
 
 
 def test_fit_streams_and_keeps_bounded_samples(monkeypatch):
-    monkeypatch.setattr(accumulate, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr(read, "SAMPLE_ROWS", 300)
     monkeypatch.setattr(summary, "SAMPLE_ROWS", 400)
     kept, add = [], Reservoir.add
 

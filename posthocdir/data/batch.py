@@ -65,6 +65,11 @@ class Batch:
         return torch.full((len(self),), UNLABELLED) if self.y is None else self.y
 
     @property
+    def has_label(self) -> Tensor:
+        """Whether each row has any."""
+        return (self.labels != UNLABELLED).reshape(len(self), -1).any(1)
+
+    @property
     def positions(self) -> Tensor:
         """Where its rows came in the data."""
         return self.extra["position"] if "position" in self.extra else self.start + torch.arange(len(self))

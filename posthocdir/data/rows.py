@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..runtime import draws
-from ..tasks.one_class import UNLABELLED
 from .batch import Batch, concatenate
 
 
@@ -36,7 +35,7 @@ class Rows:
     @property
     def labelled(self) -> bool:
         """Whether any row has a label."""
-        return any(bool((group.labels != UNLABELLED).any()) for group in self.groups)
+        return any(bool(group.has_label.any()) for group in self.groups)
 
     @property
     def separable(self) -> bool:
@@ -47,7 +46,7 @@ class Rows:
         return max((group.limit for group in self.groups if group.limit), default=None)
 
     def only_labelled(self) -> "Rows":
-        known = self.labels != UNLABELLED if self.groups else torch.ones(0, dtype=torch.bool)
+        known = torch.cat([torch.ones(0, dtype=torch.bool), *(group.has_label for group in self.groups)])
         return self if known.all() else self.where(known)
 
     @property

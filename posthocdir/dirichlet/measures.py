@@ -15,9 +15,9 @@ SHIFT = 6.0  # the asymptotic series is accurate from here up
 TINY = 1e-37
 
 
-def entropy(probs: Tensor) -> Tensor:
+def entropy(probs: Tensor, axis: int = -1) -> Tensor:
     """−Σ p ln p."""
-    return -(probs * probs.clamp_min(TINY).log()).sum(-1)
+    return -(probs * probs.clamp_min(TINY).log()).sum(axis)
 
 
 def total_uncertainty(alpha: Tensor) -> Tensor:

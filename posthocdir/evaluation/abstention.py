@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.optimize import brentq
+from scipy.special import betaincinv, logsumexp
 
 from ..runtime.arguments import check_fraction
 from .checks import check_judged, check_scores
 from .conformal import conformal_quantile
 
 CANDIDATES = 20  # thresholds tried when the error rate must hold with some confidence
+STAKES = np.array([0.1, 0.25, 0.5, 0.75, 0.95])
 
 
 def check_target(error_rate: float | None, coverage: float | None, confidence: float | None) -> None:
@@ -55,19 +57,60 @@ def abstention_threshold(
         return conformal_quantile(check_scores(uncertainty, "uncertainty"), coverage)
     if correct is None:
         raise ValueError("error_rate= needs to know which rows were right. Pass correct=predicted == y.")
-    uncertainty, correct = check_judged(uncertainty, correct)
-    thresholds, group, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
-    answered, wrong = sizes.cumsum(), np.bincount(group, ~correct).cumsum()
+    return error_threshold(*check_judged(uncertainty, correct), error_rate, confidence)
+
+
+def error_threshold(
+    uncertainty: np.ndarray,
+    correct: np.ndarray,
+    error_rate: Any,
+    confidence: float | None,
+    rows: np.ndarray | None = None,
+) -> float:
+    """The highest threshold that meets `error_rate`. `rows` says which row each prediction is from.
+
+    The rows are what is independent, so each has the same weight however many predictions it has.
+    """
+    _, row, sizes = np.unique(
+        np.arange(len(correct)) if rows is None else rows, return_inverse=True, return_counts=True
+    )
+    thresholds, level = np.unique(uncertainty, return_inverse=True)
+    weights = 1 / sizes[row]
+    answered, wrong = np.bincount(level, weights).cumsum(), np.bincount(level, weights * ~correct).cumsum()
     risk = wrong / answered
     if confidence is not None:
-        tried = np.unique(np.searchsorted(answered, np.arange(1, CANDIDATES + 1) * len(correct) / CANDIDATES))
-        thresholds, answered, wrong = thresholds[tried], answered[tried], wrong[tried]
-        bound = betaincinv(wrong + 1, np.maximum(answered - wrong, 1), 1 - (1 - confidence) / len(tried))
-        risk = np.where(wrong == answered, 1, bound)
+        tried = np.unique(np.searchsorted(answered, np.arange(1, CANDIDATES + 1) * len(sizes) / CANDIDATES - 1e-9))
+        tried = tried.clip(max=len(thresholds) - 1)
+        thresholds, answered, wrong, miss = (
+            thresholds[tried],
+            answered[tried],
+            wrong[tried],
+            (1 - confidence) / len(tried),
+        )
+        if sizes.max() == 1:
+            risk = np.where(wrong == answered, 1, betaincinv(wrong + 1, np.maximum(answered - wrong, 1), 1 - miss))
+        else:
+            shares = ([np.bincount(row, weights * (level <= i) * kept) for kept in (True, ~correct)] for i in tried)
+            risk = np.array([ratio_bound(*pair, miss) for pair in shares])
     if not (met := risk <= error_rate).any():
         how = "reach" if confidence is None else f"show with confidence {confidence}"
         raise ValueError(
-            f"No threshold meets error_rate={error_rate}: the lowest that these {len(correct)} rows {how} is "
+            f"No threshold meets error_rate={error_rate}: the lowest that these {len(sizes)} rows {how} is "
             f"{risk.min():.3g}. Pass a higher error_rate, or more rows."
         )
     return float(thresholds[met][-1])
+
+
+def ratio_bound(answered: np.ndarray, wrong: np.ndarray, miss: float) -> float:
+    """An upper bound on E[wrong] / E[answered] that fails with probability at most `miss`, from independent rows.
+
+    Each row gives shares with 0 ≤ wrong ≤ answered ≤ 1. If the ratio is r or more, then for any stake s in [0, 1) the
+    product of 1 + s (r · answered − wrong) / (1 − r) has a mean of at most 1, and so has its average over stakes. By
+    Markov's inequality, r is ruled out once that average reaches 1 / miss (Waudby-Smith and Ramdas, 2024).
+    """
+
+    def evidence(r: float) -> float:
+        logs = np.log1p(STAKES[:, None] * (r * answered - wrong) / (1 - r)).sum(1)
+        return float(logsumexp(logs) - np.log(len(STAKES)) + np.log(miss))
+
+    return 1.0 if evidence(1 - 1e-9) <= 0 else brentq(evidence, 0, 1 - 1e-9, xtol=1e-6)

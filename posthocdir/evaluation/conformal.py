@@ -1,4 +1,4 @@
-"""Split conformal prediction sets."""
+"""Conformal prediction sets. Split conformal prediction is risk control with one prediction a row."""
 
 import math
 from collections.abc import Sequence
@@ -13,70 +13,84 @@ from ..runtime.precision import has_float64
 from .checks import check_labelled, check_probs
 
 SCORES = ("plain", "adaptive")
+STEPS = 1024  # that one row's scores are kept in
 
 
-def nonconformity(probs: np.ndarray, score: str) -> np.ndarray:
-    """How ill each class fits each row: 1 − p for "plain", and the mass of the likelier classes for "adaptive"."""
-    check_choice(score, "score", SCORES)
-    probs = probs.astype(np.float64)
-    if score == "plain":
-        return 1 - probs
-    order = np.argsort(-probs, axis=1, kind="stable")
-    before = np.zeros_like(probs)
-    np.put_along_axis(before, order[:, 1:], np.take_along_axis(probs, order[:, :-1], 1).cumsum(1), 1)
-    return before
+def nonconformity(probs: Tensor, score: str, rescale: bool = False) -> Tensor:
+    """How ill each class fits, along the last axis: 1 − p for "plain", and the likelier classes' mass for "adaptive".
 
-
-def rescaled(probs: np.ndarray) -> np.ndarray:
-    """To a sum of 1 in float64. Otherwise the top probability's rounding can outweigh all the unlikely classes."""
-    return probs / probs.sum(1, np.float64, keepdims=True)
-
-
-def nonconformity_in_graph(probs: Tensor, score: str, rescale: bool = False) -> Tensor:
-    """`nonconformity`, in operations that export. ONNX has no stable sort, but its plain one keeps ties in order."""
+    To `rescale` the probabilities to a sum of 1 keeps the top one's rounding from outweighing all the unlikely classes.
+    ONNX has no stable sort, but its plain one keeps ties in order.
+    """
     probs = probs.double() if has_float64(probs.device) else probs
-    probs = probs / probs.sum(1, keepdim=True) if rescale else probs
+    probs = probs / probs.sum(-1, keepdim=True) if rescale else probs
     if score == "plain":
         return 1 - probs
-    ordered, order = probs.sort(1, True) if torch.onnx.is_in_onnx_export() else probs.sort(stable=True, descending=True)
-    before = torch.nn.functional.pad(ordered[:, :-1], (1, 0)).cumsum(1)
-    return before.scatter(1, order, before)
+    ordered, order = (
+        probs.sort(-1, True) if torch.onnx.is_in_onnx_export() else probs.sort(stable=True, descending=True)
+    )
+    before = torch.nn.functional.pad(ordered[..., :-1], (1, 0)).cumsum(-1)
+    return before.scatter(-1, order, before)
 
 
-def label_scores(probs: np.ndarray, y: np.ndarray, score: str) -> np.ndarray:
-    return nonconformity(probs, score)[np.arange(len(y)), y]
+def label_scores(probs: np.ndarray, y: np.ndarray, score: str, rescale: bool = False) -> np.ndarray:
+    """The nonconformity of each true class."""
+    check_choice(score, "score", SCORES)
+    return nonconformity(torch.tensor(probs), score, rescale).numpy()[np.arange(len(y)), y]
 
 
 def rows_needed(coverage: float) -> int:
     return max(1, math.ceil((coverage - 1e-9) / (1 - coverage)))
 
 
-def conformal_quantile(scores: np.ndarray, coverage: float) -> float:
-    """The ⌈(n + 1) · coverage⌉-th smallest score, which a new row stays within with at least that probability."""
-    rank = max(1, math.ceil((len(scores) + 1) * coverage - 1e-9))
-    if rank > len(scores):
+def conformal_quantile(scores: np.ndarray, coverage: float, rows: np.ndarray | None = None) -> float:
+    """The least λ that a new row's scores stay within, for at least the share `coverage` of them on average.
+
+    `rows` says which row each score is from, and by default each is its own. With n rows, of which row i has the share
+    L_i(λ) of its scores over λ, the condition is (Σ L_i(λ) + 1) / (n + 1) ≤ 1 − coverage: the conformal risk control of
+    Angelopoulos et al. (2022). With one score a row, λ is the ⌈(n + 1) · coverage⌉-th smallest.
+    """
+    _, row, sizes = np.unique(np.arange(len(scores)) if rows is None else rows, return_inverse=True, return_counts=True)
+    if (count := len(sizes)) < rows_needed(coverage):
         raise ValueError(
-            f"coverage={coverage} needs at least {rows_needed(coverage)} held-out rows, and there are {len(scores)}. "
-            f"Pass more rows, or a coverage of at most {math.floor(1000 * len(scores) / (len(scores) + 1)) / 1000}."
+            f"coverage={coverage} needs at least {rows_needed(coverage)} held-out rows, and there are {count}. "
+            f"Pass more rows, or a coverage of at most {math.floor(1000 * count / (count + 1)) / 1000}."
         )
-    return float(np.partition(scores, rank - 1)[rank - 1])
+    order = scores.argsort(kind="stable")
+    reached = np.searchsorted((1 / sizes[row[order]]).cumsum(), (count + 1) * coverage - 1e-7)
+    return float(scores[order[min(int(reached), len(order) - 1)]])
+
+
+def thinned(scores: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """The indices of at most `STEPS` scores for each combination of `keys`, with no smaller a share over any λ."""
+    order = np.lexsort((scores, *keys))
+    changes = np.any([np.diff(key[order]) != 0 for key in keys], 0)
+    parts = np.split(order, np.flatnonzero(changes) + 1) if len(order) > STEPS else [order]
+    steps = np.arange(1, STEPS + 1)
+    return np.concatenate([part if len(part) <= STEPS else part[-(-steps * len(part) // STEPS) - 1] for part in parts])
 
 
 def class_thresholds(
-    scores: np.ndarray, y: np.ndarray, names: Sequence[Any], coverage: float, class_conditional: bool
+    scores: np.ndarray,
+    y: np.ndarray,
+    names: Sequence[Any],
+    coverage: float,
+    class_conditional: bool,
+    rows: np.ndarray | None = None,
 ) -> np.ndarray:
-    """One threshold per class, from the scores of the true labels."""
+    """One threshold per class, from the scores of the true classes `y`. `rows` is that of `conformal_quantile`."""
+    rows = np.arange(len(y)) if rows is None else rows
     if not class_conditional:
-        return np.full(len(names), conformal_quantile(scores, coverage))
-    counts, needed = np.bincount(y, minlength=len(names)), rows_needed(coverage)
+        return np.full(len(names), conformal_quantile(scores, coverage, rows))
+    groups, needed = np.split(y.argsort(), np.bincount(y, minlength=len(names)).cumsum()[:-1]), rows_needed(coverage)
+    counts = [len(np.unique(rows[group])) for group in groups]
     if short := [f"{name!r} has {count}" for name, count in zip(names, counts, strict=True) if count < needed]:
         listed = ", ".join(short[:5]) + (f", and {len(short) - 5} more are short" if len(short) > 5 else "")
         raise ValueError(
             f"coverage={coverage} in every class needs at least {needed} held-out rows of each, but class {listed}. "
             "Pass more rows, a lower coverage, or class_conditional=False."
         )
-    groups = np.split(scores[np.argsort(y)], counts.cumsum()[:-1])
-    return np.array([conformal_quantile(group, coverage) for group in groups])
+    return np.array([conformal_quantile(scores[group], coverage, rows[group]) for group in groups])
 
 
 def conformal_thresholds(
@@ -118,4 +132,5 @@ def prediction_sets(probs: Any, thresholds: Any, *, score: str = "plain") -> np.
             f"thresholds is shaped {thresholds.shape}, but there are {probs.shape[1]} classes. "
             "Pass what conformal_thresholds returned."
         )
-    return nonconformity(probs, score) <= thresholds
+    check_choice(score, "score", SCORES)
+    return nonconformity(torch.tensor(probs), score).numpy() <= thresholds

@@ -20,7 +20,7 @@ def is_images(x: Any) -> bool:
     return len(shape) == 3 and shape[1] == shape[2] >= SMALLEST_SIDE
 
 
-def _channels_last(x: Tensor) -> bool:
+def has_channels_last(x: Tensor) -> bool:
     return x.ndim == 4 and x.shape[3] < SMALLEST_SIDE <= x.shape[1]
 
 
@@ -28,7 +28,7 @@ def channels_first(x: Any) -> Tensor:
     shape = tuple(getattr(x, "shape", ()))
     if len(shape) in (3, 4) and shape[0]:
         x = to_tensor(x)
-        x = x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2) if _channels_last(x) else x
+        x = x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2) if has_channels_last(x) else x
         if min(x.shape[2:]) >= SMALLEST_SIDE:
             return x
     raise ValueError(
@@ -89,7 +89,7 @@ def from_unit(unit: Tensor, value_range: ValueRange, like: Tensor) -> Tensor:
     """Undo `to_unit`, clipping to the range and restoring the layout and type of `like`."""
     low, high = _bounds(value_range, unit)
     images = low + unit.clamp(0, 1) * (high - low)
-    images = images[:, 0] if like.ndim == 3 else images.permute(0, 2, 3, 1) if _channels_last(like) else images
+    images = images[:, 0] if like.ndim == 3 else images.permute(0, 2, 3, 1) if has_channels_last(like) else images
     return (images if like.is_floating_point() else images.round()).to(like.dtype).contiguous()
 
 

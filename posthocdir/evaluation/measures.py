@@ -1,5 +1,7 @@
 """The measures of uncertainty that can be asked for by name."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,14 +9,15 @@ from torch import Tensor
 from ..dirichlet import differential_entropy
 from ..results import Uncertainty
 from ..runtime.arguments import check_choice
-from ..runtime.arrays import row_means
-from ..tasks.answers import task_of
+from ..runtime.arrays import row_means, spread_over
+from ..tasks.likelihoods import likelihood_of
 
-MEASURES = ("score", "total", "aleatoric", "epistemic", "max_probability", "differential_entropy", "precision")
+MEASURES = ("score", "risk", "total", "aleatoric", "epistemic", "max_probability", "differential_entropy", "precision")
+FIELD_OF = {"max_probability": "probs", "differential_entropy": "alpha", "precision": "alpha"}  # for the others, itself
 
 
 def defined_measures(result: Uncertainty) -> list[str]:
-    return [name for name in MEASURES if name == "max_probability" or getattr(result, name, result.alpha) is not None]
+    return [name for name in MEASURES if getattr(result, FIELD_OF.get(name, name)) is not None]
 
 
 def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
@@ -24,8 +27,8 @@ def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
     ----------
     result : Uncertainty
     name : str or None
-        "score" (or None), "total", "aleatoric", "epistemic", "max_probability" (−max p), or, for a Dirichlet,
-        "differential_entropy" and "precision" (−α₀).
+        "score" (or None), "risk", "total", "aleatoric", "epistemic", "max_probability" (−max p), or, for a
+        Dirichlet, "differential_entropy" and "precision" (−α₀).
 
     Returns
     -------
@@ -35,26 +38,30 @@ def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
     name = "score" if name is None else name
     check_choice(name, "measure", MEASURES)
     if result.label.ndim > 1 and name != "score":
-        return row_means(place_measure(result, name), result.mask)
-    return place_measure(result, name)
+        return row_means(prediction_measure(result, name), result.mask)
+    return prediction_measure(result, name)
 
 
-def place_measure(result: Uncertainty, name: str) -> np.ndarray:
-    """`measure_of`, before a task's places are averaged over their row."""
+def prediction_measure(result: Uncertainty, name: str) -> np.ndarray:
+    """`measure_of` for each prediction, shaped as ``label`` is."""
+    fields = {FIELD_OF.get(name, name), *(("label", "position_score") if name == "score" else ())}
+    values = {field: np.asarray(x) for field in fields if (x := getattr(result, field)) is not None}
     if name == "max_probability":
-        return -(task_of(result).likelihood.by_class(result.probs) if result.label.ndim > 1 else result.probs).max(-1)
-    values = getattr(result, name, result.alpha)
-    if values is None:
+        values["probs"] = likelihood_of(result.probs, result.label).by_class(values["probs"])
+    if name == "score":
+        values["label"] = np.zeros(result.label.shape, bool)  # only its shape counts
+    return measured({field: torch.tensor(x) for field, x in values.items()}, name).numpy()
+
+
+def measured(outputs: Mapping[str, Tensor], name: str) -> Tensor:
+    """A measure of each prediction, from tensors arranged as `Uncertainty` is, with every class in "probs"."""
+    if (field := FIELD_OF.get(name, name)) not in outputs:
         raise ValueError(f"This method does not define {name!r}. Pass measure='score' or 'total'.")
-    if name == "differential_entropy":
-        return differential_entropy(torch.tensor(values)).numpy()
-    return -values.sum(-1) if name == "precision" else values
-
-
-def measure_in_graph(outputs: dict[str, Tensor], name: str) -> Tensor:
-    """`measure_of`, on a method's tensors."""
+    values = outputs[field]
+    if name == "score":
+        return spread_over(outputs.get("position_score", values), outputs["label"]).expand_as(outputs["label"])
     if name == "max_probability":
-        return -outputs["probs"].amax(1)
+        return -values.amax(-1)
     if name == "differential_entropy":
-        return differential_entropy(outputs["alpha"])
-    return -outputs["alpha"].sum(1) if name == "precision" else outputs[name]
+        return differential_entropy(values)
+    return -values.sum(-1) if name == "precision" else values

@@ -7,15 +7,21 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..data.batch import Batch
+from ..data.batch import Batch, concatenate
 from ..data.rows import Rows
 from ..data.stream import Stream
 from ..models.activations import Activations
 from ..models.network import Network
+from ..runtime import draws
+from ..runtime.generators import isolated
 from ..runtime.progress import Verbose, progress
+from .positions import MOST_POSITIONS, no_positions_error, sampled_positions, small_batches
 from .summary import Summary
+
+CACHE_BYTES = 2**28  # of the held-out rows' activations
 
 
 class Need(IntEnum):
@@ -35,15 +41,45 @@ class HeldOut:
     network: Network
     rows: Rows
     validated: bool  # whether they were given as rows that the model has not seen
+    training: Rows = field(default_factory=Rows)  # some training rows, where those are still to hand
 
     @cached_property
+    def _kept(self) -> list[Activations]:
+        return []
+
+    def maps(self) -> Iterator[tuple[Batch, Activations]]:
+        """Each batch with its activations, on the CPU. Past `CACHE_BYTES` of those, the model runs again."""
+        size = 0
+        for count, batch in enumerate(small_batches(self.network, self.rows)):
+            maps = self._kept[count] if count < len(self._kept) else self.network.observe([batch])
+            size += sum(x.nbytes for x in maps.columns().values())
+            if count == len(self._kept) and size <= CACHE_BYTES:
+                self._kept.append(maps)
+            yield batch, maps
+
+    @cached_property
+    def positions(self) -> Batch:
+        """A sample with an even share from each row, in the rows' order. A row's only position is always in it."""
+        parts = []
+        with isolated(0):
+            for batch, maps in self.maps():
+                position_bytes = sum(x.shape[1] * x.element_size() for x in (maps.features, *maps.layers))
+                most = max(min(MOST_POSITIONS, CACHE_BYTES // position_bytes) // len(self.rows), 1)
+                keys = batch.extra["key"] if "key" in batch.extra else draws.rand(len(batch), dtype=torch.float64)
+                parts.append(sampled_positions(self.network, batch, maps, keys, most))
+        if not any(map(len, parts)):
+            raise no_positions_error("held-out")
+        return concatenate(parts)
+
+    @property
     def activations(self) -> Activations:
-        return self.network.observe(self.rows)
+        """Of `positions`."""
+        return Activations.from_columns(self.positions.inputs)
 
     @property
     def calibration_labels(self) -> Tensor | None:
-        """The labels, if they may set a temperature. Some may be `UNLABELLED`."""
-        return self.rows.labels if self.validated and self.rows.labelled else None
+        """Those of `positions`, if they may set a temperature. Some may be `UNLABELLED`."""
+        return self.positions.y if self.validated and self.rows.labelled else None
 
     def seen_by(self, network: Network) -> "HeldOut":
         return self if network is self.network else replace(self, network=network)
@@ -74,13 +110,14 @@ class FitContext:
     def summary(self) -> Summary:
         """Statistics of the network on all training rows but `held`."""
         summary = Summary(self.network)
-        for batch in progress(iter(self.training), "Reading features", self.verbose):
-            summary.add(self.network.observe([batch]), batch.y)
+        for batch in progress(small_batches(self.network, self.training), "Reading features", self.verbose):
+            keys = draws.rand(len(batch), dtype=torch.float64)
+            summary.add_positions(sampled_positions(self.network, batch, self.network.observe([batch]), keys))
         return summary
 
     @cached_property
     def held_out(self) -> HeldOut:
-        return HeldOut(self.network, self.held, self.validated)
+        return HeldOut(self.network, self.held, self.validated, self.rows)
 
     def seen_by(self, network: Network) -> "FitContext":
         return self if network is self.network else replace(self, network=network)

@@ -1,4 +1,4 @@
-"""Warnings about rows on which the model does too well, or too badly, for the answers to be trusted."""
+"""Warnings about a model that does too well, too badly or too oddly on its rows for the answers to be trusted."""
 
 import math
 import warnings
@@ -9,9 +9,9 @@ from scipy.stats import hypergeom
 from torch import Tensor
 
 from ..data.duplicates import share_copied
-from ..tasks.one_class import UNLABELLED
-from .context import FitContext
-from .sites import SiteContext
+from ..tasks.one_class import NO_REGRESSION, UNLABELLED
+from .context import FitContext, HeldOut
+from .reference import UNKNOWN, Reference
 
 MEMORISED_ERROR = 0.005
 TELLING_ROWS = 100  # this many validation rows without one error are suspect
@@ -19,26 +19,41 @@ COPIED_SHARE = 0.1
 SIGNIFICANT = 1e-3
 ACCURACY_ROWS = 256  # of the training rows, where the held-out ones have no labels
 CURE = "Pass validation= rows that the model was not trained on; a hundred are enough, with or without labels."
+FEWEST_ROWS = 20  # that can show outputs to be no softmax's
+FEW_OUTPUTS = 16  # with more, Adam moves all of a softmax's logits together too
+SILENCE = "If they are the logits of one class per row, pass output='logits' or labelled rows."
 
 
-def error_count(predicted: np.ndarray, labels: np.ndarray) -> list[int]:
-    """How many of the labelled rows are wrong, and how many there are."""
-    known = labels != UNLABELLED
-    return [int((predicted != labels)[known].sum()), int(known.sum())]
+def usual_error(reference: Reference | None) -> float:
+    """The share of its predictions that the median held-out row gets wrong. With one prediction a row it is 0."""
+    shares = np.empty(0) if reference is None else reference.outcomes.numpy(force=True)
+    shares = shares[shares != UNKNOWN]
+    return float(1 - np.median(shares)) if ((shares > 0) & (shares < 1)).any() else 0.0
 
 
-def warn_if_memorised(context: FitContext, probs: np.ndarray) -> None:
-    """Warn if the rows that set the threshold, predicted as `probs`, look easier than new rows will be."""
-    wrong, count = error_count(probs.argmax(1), context.held.labels.numpy())
-    labelled, (error, count) = bool(count), (wrong / count, count) if count else (1 - probs.max(1).mean(), len(probs))
+def error_count(outcomes: np.ndarray, usual: float = 0.0) -> list[int]:
+    """How many of the labelled rows have more than the `usual` share of errors, and how many there are."""
+    shares = outcomes[outcomes != UNKNOWN]
+    return [int((1 - shares > usual + 1e-6).sum()), len(shares)]
+
+
+def warn_if_memorised(context: FitContext, reference: Reference) -> None:
+    """Warn if the rows that set the threshold look easier than new rows will be."""
+    shares, single = reference.outcomes.numpy(force=True), context.network.task.single
+    labelled = (shares != UNKNOWN).any()
+    shares = shares[shares != UNKNOWN] if labelled else reference.confidence.numpy(force=True)
+    error = 1 - shares.mean()
     if not context.validated:
-        suspect = error <= MEMORISED_ERROR * (1 if labelled else 4)
+        # Most of a row's many predictions are plain background, which any model gets right
+        limit = MEMORISED_ERROR * (1 if labelled else 4) / (1 if single else 5)
+        suspect = error <= limit and context.held is not context.rows
         rows, cure = "training rows that set the is_ood threshold: it makes next to no errors on them", CURE
-    elif (share := share_copied(context.held, context.rows)) > COPIED_SHARE:
+    elif (share := share_copied(context.held, context.rows)) > COPIED_SHARE and len(context.rows) > 1:
         suspect, rows = True, f"validation rows: {share:.0%} or more of them are copies of training rows"
         cure = f"{CURE} If you oversample, do it after the split."
     else:
-        suspect = context.network.origin == "given" and count >= TELLING_ROWS and error < MEMORISED_ERROR / 5
+        suspect = context.network.origin == "given" and len(shares) >= TELLING_ROWS
+        suspect = suspect and error < MEMORISED_ERROR / (5 if single else 25)
         rows = "validation rows, as if it had been trained on them: it makes next to no errors on them"
         cure = f"{CURE} If yours are such rows, the task is just easy."
     if suspect:
@@ -46,8 +61,11 @@ def warn_if_memorised(context: FitContext, probs: np.ndarray) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promise: str) -> None:
-    """Warn if calibration rows have far fewer errors than the validation rows had, or else next to none."""
+def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promise: str, usual: float = 0.0) -> None:
+    """Warn if calibration rows have far fewer errors than the validation rows had, or else next to none.
+
+    Both are counted by `error_count`. For rows with several predictions that makes this Mood's median test.
+    """
     wrong, count = errors
     if held_out_errors and held_out_errors[0]:
         theirs, total = held_out_errors
@@ -56,8 +74,9 @@ def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promi
     else:
         suspect, beside = count >= TELLING_ROWS / 2 and wrong <= MEMORISED_ERROR * count, ""
     if suspect:
+        found = f"{wrong} of {count} have over {usual:.1%} errors" if usual else f"it gets {wrong} of {count} wrong"
         warnings.warn(
-            f"The model looks to have memorised the calibration rows: it gets {wrong} of {count} wrong{beside}. "
+            f"The model looks to have memorised the calibration rows: {found}{beside}. "
             f"{promise} will then not hold on new data. Pass held-out rows that the model was not trained on. If yours "
             "are such rows, they are just easy.",
             stacklevel=4,
@@ -66,32 +85,14 @@ def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promi
 
 def warn_if_at_chance(context: FitContext) -> None:
     """Warn if the model agrees with the labels about as often as it would with shuffled ones."""
-    if context.held.labelled:
-        rows, logits = context.held, context.held_out.activations.logits
-    elif context.rows.labelled:
+    task, held_out = context.network.task, context.held_out
+    if task.likelihood.independent or not (context.held.labelled or context.rows.labelled):
+        return
+    if not context.held.labelled:
         rows = context.rows.only_labelled()
-        rows = rows.where(torch.arange(len(rows)) % -(-len(rows) // ACCURACY_ROWS) == 0)
-        logits = context.network.observe(rows).logits
-    else:
-        return
-    _warn_of_guessing(logits, rows.labels, "rows")
-
-
-def warn_of_sites(context: SiteContext) -> None:
-    """Both of those warnings for a task, from the sample of held-out sites."""
-    network, sites = context.network, context.held_out.sites
-    logits, labels = network.likelihood.choices(sites.inputs["logits"], -1).flatten(0, -2), sites.labels.flatten()
-    wrong, count = error_count(logits.argmax(1).numpy(), labels.numpy())
-    if count and not network.likelihood.shared:
-        _warn_of_guessing(logits, labels, f"{network.layout.unit}s")
-    if context.validated and (share := share_copied(context.held, context.rows)) > COPIED_SHARE:
-        rows = f"validation rows: {share:.0%} or more of them are copies of training rows"
-    elif not context.validated and context.held is not context.rows and count and wrong <= MEMORISED_ERROR / 5 * count:
-        rows = "training rows that set the thresholds: it makes next to no errors on them"
-    else:
-        return
-    message = f"The model looks to have memorised the {rows}. False alarms on new data will then run high. {CURE}"
-    warnings.warn(message, stacklevel=3)
+        step = -(-len(rows) // (ACCURACY_ROWS if task.single else ACCURACY_ROWS // 32))
+        held_out = HeldOut(context.network, rows.where(torch.arange(len(rows)) % step == 0), validated=False)
+    _warn_of_guessing(held_out.activations.logits, held_out.positions.labels, f"{task.unit}s")
 
 
 def _warn_of_guessing(logits: Tensor, labels: Tensor, units: str) -> None:
@@ -107,3 +108,55 @@ def _warn_of_guessing(logits: Tensor, labels: Tensor, units: str) -> None:
             f"the labels match its {classes} outputs. If those are not its class scores, pass head= to choose others.",
             stacklevel=4,
         )
+
+
+def warn_if_no_softmax(context: FitContext, declared: bool) -> None:
+    """Warn of outputs like a multi-label model's or a regressor's, where no label can tell and none was `declared`."""
+    network = context.network
+    labelled = context.held.labelled or context.rows.labelled
+    if declared or labelled or network.output != "logits" or not network.task.single:
+        return
+    logits, stated = (
+        context.held_out.activations.logits,
+        getattr(getattr(network.model, "config", 0), "problem_type", 0),
+    )
+    if stated in ("regression", "multi_label_classification"):
+        why = "its configuration says so"
+    elif len(logits) < FEWEST_ROWS or stated == "single_label_classification":
+        return
+    elif logits.shape[1] == 2 and not logits.sum(1).any():
+        why, stated = _unlike_one_logit(2 * logits[:, 1]), "regression"
+    else:
+        why = _unlike_a_softmax(logits)
+    if why:
+        kind = "a regressor" if stated == "regression" else "a multi-label model or a regressor"
+        cure = "For several labels, pass task='multilabel'. " * (stated != "regression")
+        warnings.warn(
+            f"The model looks like {kind}: {why}. Its outputs are read as one choice among classes. {cure}"
+            f"{NO_REGRESSION} {SILENCE}",
+            stacklevel=3,
+        )
+
+
+def _unlike_one_logit(values: Tensor) -> str:
+    if values.std() < 0.3:  # as an untrained model's
+        return ""
+    if (values > 0).all() or (values < 0).all():
+        return "its one output never changes sign"
+    return "its one output crowds around 0" if values.abs().sigmoid().mean() < 0.8 else ""
+
+
+def _unlike_a_softmax(logits: Tensor) -> str:
+    """A softmax ignores what all of a row's logits share, so its training leaves that part nearly constant."""
+    if logits.min() >= 0 and logits.max() <= 1 and logits.std(0).mean() > 0.2:
+        return "its outputs lie between 0 and 1 and do not sum to one"
+    changes, outputs = logits - logits.mean(0), logits.shape[1]
+    shared = changes.mean(1, keepdim=True)
+    if changes.std() < 0.5 or outputs * shared.var() < 0.4 * (changes - shared).var(0).sum() / (outputs - 1):
+        return ""
+    top = logits.topk(2).values
+    none, several, every = (float(rows.float().mean()) for rows in (top[:, 0] < 0, top[:, 1] > 0, logits.amin(1) > 0))
+    unsure = logits.softmax(1).amax(1).mean() < 0.6
+    if none + every >= 0.05 if outputs <= FEW_OUTPUTS else none >= 0.1 and (several >= 0.2 or unsure):
+        return f"its outputs move independently, with none over 0 in {none:.0%} of rows and several in {several:.0%}"
+    return ""

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from ..data.batch import Batch
 from ..data.rows import Rows
+from ..evaluation.images import has_channels_last
 from ..models.network import Network
 from ..runtime import draws
 
@@ -96,6 +97,10 @@ IMAGES: list[tuple[Kind, bool]] = [
 ]
 
 
+def _channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2) if has_channels_last(x) else x
+
+
 def _perturbed(batch: Batch, network: Network, turn: int, ranges: dict[str, tuple[Tensor, Tensor]]) -> Batch:
     """One kind of perturbation, on each floating-point input and on the first input if it holds ids."""
     inputs, keeps_label, strengths = dict(batch.inputs), True, 0.1 + 0.9 * draws.rand(len(batch))
@@ -104,7 +109,9 @@ def _perturbed(batch: Batch, network: Network, turn: int, ranges: dict[str, tupl
         if key in ranges:
             kinds = IMAGES if x.ndim == 4 else VECTORS
             kind, keeps = kinds[turn % len(kinds)]
-            inputs[key], keeps_label = kind(x.float(), strength).clamp(*ranges[key]).to(x.dtype), keeps_label and keeps
+            changed = kind(_channels_first(x).float(), strength).clamp(*ranges[key]).to(x.dtype)
+            inputs[key] = changed.permute(0, 2, 3, 1).contiguous() if has_channels_last(x) else changed
+            keeps_label = keeps_label and keeps
         elif position == 0 and key != network.mask_key(batch.inputs):
             inputs[key] = swap_tokens(x, network.real_positions(batch.inputs), strength / 2)
     return replace(batch, inputs=inputs, y=None, extra={"keeps_label": torch.full((len(batch),), keeps_label)})
@@ -115,7 +122,7 @@ def _ranges(group: Batch, network: Network) -> dict[str, tuple[Tensor, Tensor]]:
     ranges = {}
     for key, x in group.inputs.items():
         if key != network.mask_key(group.inputs) and (x.is_floating_point() or all(network.float_inputs)):
-            over = (0, 2, 3) if x.ndim == 4 else 0
+            x, over = _channels_first(x), (0, 2, 3) if x.ndim == 4 else 0
             ranges[key] = x.amin(over, keepdim=True).float(), x.amax(over, keepdim=True).float()
     return ranges
 

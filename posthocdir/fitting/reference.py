@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ..runtime.arrays import Arrays
 from ..runtime.fitted import FittedModule
-from ..tasks.one_class import UNLABELLED, predicted_index
+from ..tasks.answers import row_summary, share_right
+from ..tasks.likelihoods import likelihood_of
+from ..tasks.one_class import UNLABELLED
 from .sketch import Sketch
 
 WRONG, RIGHT, UNKNOWN = 0, 1, -1
@@ -43,15 +45,17 @@ def outcomes_of(predicted: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.where(labels == UNLABELLED, UNKNOWN, predicted == labels).astype(np.int8)
 
 
-def held_columns(outputs: Arrays, labels: np.ndarray) -> Arrays:
-    """The reference's columns, from a predictor's outputs."""
-    score, predicted = outputs.get("own_score", outputs["score"]), predicted_index(outputs)
-    signals = signals_of(score, outputs["total"], outputs.get("causes"))
+def held_columns(outputs: Arrays) -> Arrays:
+    """The reference's columns, from a predictor's outputs. A row with several predictions counts once, by its means."""
+    label, total = outputs["label"], outputs["total"]
+    rows = row_summary(likelihood_of(outputs["probs"], label), outputs["probs"], label, total, outputs.get("mask"))
+    signals = signals_of(outputs.get("own_score", outputs["score"]), rows["total"], outputs.get("causes"))
+    y = outputs["y"] if "y" in outputs else np.full(label.shape, UNLABELLED)
     return {
-        "signals": np.column_stack([signals, watched_probabilities(outputs["probs"])]),
-        "confidence": outputs["probs"][np.arange(len(score)), predicted].astype(np.float32),
-        "predicted": predicted.astype(np.int16),
-        "outcomes": outcomes_of(predicted, labels),
+        "signals": np.column_stack([signals, watched_probabilities(rows["probs"])]),
+        "confidence": rows["confidence"],
+        "predicted": rows["label"].astype(np.int16),
+        "outcomes": outcomes_of(label, y) if label.ndim == 1 else share_right(label, y),
     }
 
 

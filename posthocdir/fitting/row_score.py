@@ -27,11 +27,18 @@ class RowScore(FittedModule):
     softness: float = 0.5  # τ
     reach: float = 1e4  # of any z
 
-    def pooled(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The soft maximum and ln n, for positions shaped (rows, *positions)."""
+    def _standardised(self, scores: Tensor, mask: Tensor) -> Tensor:
         values = scores.flatten(1).clamp_min(1e-30).log() if self.logarithm else scores.flatten(1)
         z = ((values - self.centre) / self.spread).clamp(-self.reach, self.reach)
-        z = torch.where(mask.flatten(1), z, -self.reach)
+        return torch.where(mask.flatten(1), z, -self.reach)
+
+    def shares(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """How much each position counts in its row's score: the derivative of the soft maximum, which sums to 1."""
+        return (self._standardised(scores, mask) / self.softness).softmax(1).view_as(scores)
+
+    def pooled(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The soft maximum and ln n, for positions shaped (rows, *positions)."""
+        z = self._standardised(scores, mask)
         top = z.amax(1)
         mass = ((z - top[:, None]) / self.softness).clamp_min(-60).exp().sum(1)
         return top + self.softness * mass.log(), mask.flatten(1).float().sum(1).clamp_min(1).log()

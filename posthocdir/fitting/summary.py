@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.batch import Batch
-from ..data.rows import Reservoir, Rows
+from ..data.rows import Reservoir
 from ..models.activations import Activations
 from ..models.network import Network
-from ..tasks.one_class import UNLABELLED
 from .statistics import means_of_sums
 
 MAX_WIDTH = 32_768  # features or classes
@@ -24,7 +23,7 @@ SAMPLE_BYTES = 2**28
 class Summary:
     """Sufficient statistics of the last features φ and the probabilities p, in float64 on the CPU.
 
-    A row's class is its label or, without one, its predicted class.
+    Each position counts as a row. Its class is its label or, without one, its predicted class.
     """
 
     def __init__(self, network: Network, widest: int = MAX_SQUARE) -> None:
@@ -35,14 +34,16 @@ class Summary:
         self.class_counts, self.class_sums = zeros(classes), zeros(classes, features)
         self.layer_sums: list[Tensor] = []  # by class, if those are many
         self.gram = zeros(features, features) if features <= widest else None  # Σ φ φᵀ
-        self._confusion = zeros(classes, classes) if classes <= widest else None  # Σ p pᵀ
+        self._likelihood = network.task.likelihood
+        coupled = classes <= widest and not self._likelihood.independent  # a sigmoid's Fisher information is diagonal
+        self._confusion = zeros(classes, classes) if coupled else None  # Σ p pᵀ
         self.fisher_diagonal = zeros(classes)  # Σ p (1 − p)
         self._reservoir = Reservoir(SAMPLE_ROWS // (1 if features + classes <= 2048 else 2), SAMPLE_BYTES)
         self._cutoff = -1.0
 
     def _accumulate(self, seen: Activations, y: Tensor | None, sign: int) -> Tensor:
-        features, probs = seen.features.double(), F.threshold(seen.logits.softmax(1), 1e-15, 0)  # no slow denormals
-        y = probs.argmax(1) if y is None else torch.where(y.cpu() == UNLABELLED, probs.argmax(1), y.cpu())
+        features = seen.features.double()
+        y = seen.logits.argmax(1) if y is None else self._likelihood.group(seen.logits, y.cpu())
         classes = len(self.class_counts)
         self.class_counts += sign * y.bincount(minlength=classes)
         self.class_sums.index_add_(0, y, features, alpha=sign)
@@ -53,17 +54,26 @@ class Summary:
         if self.gram is not None:
             self.gram.addmm_(features.T, features, alpha=sign)
         if self._confusion is not None:
+            probs = F.threshold(seen.logits.softmax(1), 1e-15, 0)  # no slow denormals
             self._confusion.add_(probs.T @ probs, alpha=sign)
-        self.fisher_diagonal.add_((probs * (1 - probs)).sum(0), alpha=sign)
+        self.fisher_diagonal.add_(self._likelihood.fisher_diagonal(seen.logits).sum(0), alpha=sign)
         return y
 
-    def add(self, seen: Activations, y: Tensor | None, keys: Tensor | None = None) -> None:
-        self._reservoir.add(Batch(seen.columns(), self._accumulate(seen, y, 1)), keys)
+    def add(self, seen: Activations, y: Tensor | None) -> None:
+        self._reservoir.add(Batch(seen.columns(), self._accumulate(seen, y, 1)))
 
-    def withdraw(self, rows: Rows, seen: Activations) -> None:
-        """Take back `rows`, which are all those added with keys up to their largest."""
-        self._accumulate(seen, rows.labels if rows.labelled else None, -1)
-        self._cutoff = float(rows.column("key").max())
+    def add_positions(self, positions: Batch) -> None:
+        """What `sampled_positions` gives, which `withdraw` can take back."""
+        if len(positions):
+            classes = self._accumulate(Activations.from_columns(positions.inputs), positions.y, 1)
+            kept = Batch(positions.inputs, classes, {"row_key": positions.extra["row_key"]})
+            self._reservoir.add(kept, positions.extra["key"])
+
+    def withdraw(self, positions: Batch) -> None:
+        """Take back the positions of some rows. In the end, that must be all rows with keys up to some value."""
+        if len(positions):
+            self._accumulate(Activations.from_columns(positions.inputs), positions.y, -1)
+            self._cutoff = max(self._cutoff, float(positions.extra["row_key"].max()))
 
     @property
     def count(self) -> int:
@@ -72,7 +82,7 @@ class Summary:
     @cached_property
     def _sample(self) -> Batch:
         (batch,) = self._reservoir.rows().groups
-        keep = batch.extra["key"] > self._cutoff
+        keep = batch.extra.get("row_key", batch.extra["key"]) > self._cutoff
         return batch if keep.all() or not keep.any() else batch.take(keep)
 
     @property

@@ -17,8 +17,8 @@ from ..models.network import Network
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.generators import borrowed
 from ..runtime.progress import Verbose, progress
-from .adam import AdamW
-from .muon import Muon, inner_matrices
+from ..tasks.one_class import UNLABELLED
+from .optimisers import AdamW, Muon, inner_matrices
 
 AVERAGED_SHARE = 0.05
 Loss = Callable[[Batch], Tensor]
@@ -200,10 +200,13 @@ def mean_loss(loss: Loss, rows: Rows, device: torch.device) -> Callable[[], floa
 def train_classifier(
     network: Network, rows: Shuffleable, held: Rows, schedule: Schedule, verbose: Verbose = False
 ) -> None:
-    """Train with cross-entropy, stopping early on `held` if it has labels."""
+    """With the mean cross-entropy of the labelled predictions, stopping early on `held` if it has labels."""
 
     def loss(batch: Batch) -> Tensor:
-        return F.cross_entropy(network(batch.inputs).logits, batch.labels)
+        logits = network(batch.inputs).logits
+        y = network.labels_on(batch, logits)
+        total = F.cross_entropy(network.task.likelihood.choices(logits), y, reduction="sum")
+        return total / (y != UNLABELLED).sum().clamp_min(1)
 
     validate = mean_loss(loss, held.only_labelled(), network.device)
     train(network, loss, rows, schedule, validate=validate, verbose=verbose)

@@ -1,4 +1,7 @@
-"""Rules for prediction sets and for abstaining, set on held-out rows."""
+"""Rules for prediction sets and for abstaining, set on held-out rows.
+
+Rows are the independent units, however many predictions each has.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,30 +12,42 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from ..data.batch import Batch
-from ..evaluation.abstention import abstention_threshold, check_target
-from ..evaluation.conformal import SCORES, class_thresholds, label_scores, rescaled
+from ..evaluation.abstention import check_target, error_threshold
+from ..evaluation.conformal import SCORES, class_thresholds, conformal_quantile, label_scores, thinned
 from ..evaluation.joint_rule import Traffic, joint_thresholds
-from ..evaluation.measures import MEASURES, measure_of
-from ..fitting.diagnostics import error_count, warn_if_too_easy
+from ..evaluation.measures import MEASURES, prediction_measure
+from ..fitting.diagnostics import error_count, usual_error, warn_if_too_easy
+from ..fitting.threshold import TIE
 from ..runtime.arguments import check_choice, check_fraction
 from ..runtime.arrays import Arrays, joined
-from ..tasks.one_class import UNLABELLED, predicted_index
+from ..tasks.answers import sampled_predictions, share_right
 from .predictor import Predictor
 
-TIE = 1e-4  # copies of the row that sets a threshold must not flip with rounding
+PREDICTIONS_PER_ROW = 1024  # that set a rule for abstaining
 ROUNDING = 2e-7  # of a probability near 1 in float32
 
 
-def _labelled(batches: Iterable[Batch], who: str) -> Iterator[Batch]:
-    """The rows that have a label."""
-    found = False
+def _answers(predictor: Predictor, batches: Iterable[Batch], needs_labels: str | None) -> Iterator[tuple[Arrays, int]]:
+    """The outputs of each batch, and how many rows came before. If a call `needs_labels`, other rows are left out."""
+    count = 0
     for batch in batches:
-        known = batch.labels != UNLABELLED
-        if known.any():
-            found = True
-            yield batch if known.all() else batch.take(known)
-    if not found:
-        raise ValueError(f"{who} needs labels, and the data has none. Pass (X, y), or batches of (inputs, labels).")
+        if needs_labels and not (known := batch.has_label).all():
+            if not known.any():
+                continue
+            batch = batch.take(known)
+        yield predictor.outputs(batch), count
+        count += len(batch)
+    if needs_labels and not count:
+        raise _no_labels(needs_labels)
+
+
+def _no_labels(call: str) -> ValueError:
+    return ValueError(f"{call} needs labels, and the data has none. Pass (X, y), or batches of (inputs, labels).")
+
+
+def _warn_if_too_easy(predictor: Predictor, outcomes: np.ndarray, promise: str) -> None:
+    usual = usual_error(predictor.reference) if predictor.held_out_errors else 0.0
+    warn_if_too_easy(error_count(outcomes, usual), predictor.held_out_errors, promise, usual)
 
 
 def _with_margin(values: Any, of_probability: bool = False) -> Any:
@@ -48,34 +63,43 @@ def conformal_rule(
 ) -> dict[str, Any]:
     check_fraction(coverage, "coverage")
     check_choice(score, "score", SCORES)
-    labels, scores, predicted, rescale = [], [], [], score == "adaptive"
-    for batch in _labelled(batches, "conformalize"):
-        outputs = predictor.outputs(batch)
-        labels.append(batch.labels.numpy())
-        scores.append(label_scores(rescaled(outputs["probs"]) if rescale else outputs["probs"], labels[-1], score))
-        predicted.append(predicted_index(outputs))
-    y, names = np.concatenate(labels), predictor.classes.tolist()
-    thresholds = class_thresholds(np.concatenate(scores), y, names, coverage, class_conditional)
-    warn_if_too_easy(error_count(np.concatenate(predicted), y), predictor.held_out_errors, "The coverage")
+    likelihood, parts, outcomes, rescale = predictor.network.task.likelihood, [], [], score == "adaptive"
+    for outputs, start in _answers(predictor, batches, "conformalize"):
+        y = outputs["y"]
+        wanted = likelihood.must_cover(y)
+        scores = label_scores(likelihood.by_class(outputs["probs"][wanted]), y[wanted], score, rescale)
+        found = {"scores": scores, "classes": likelihood.owners(y)[wanted], "rows": start + wanted.nonzero()[0]}
+        kept = thinned(scores, found["rows"], found["classes"] * class_conditional)
+        parts.append({name: values[kept] for name, values in found.items()})
+        outcomes.append(share_right(outputs["label"], y))
+    scores, classes, rows = joined(parts).values()
+    if not len(rows):
+        raise _no_labels("conformalize")
+    thresholds = class_thresholds(scores, classes, predictor.classes.tolist(), coverage, class_conditional, rows)
+    _warn_if_too_easy(predictor, np.concatenate(outcomes), "The coverage")
     return {
         "coverage": float(coverage),
         "score": score,
         "class_conditional": bool(class_conditional),
-        "rows": len(y),
+        "rows": len(np.unique(rows)),
         **({"rescaled": True} if rescale else {}),  # the first release's rules were not
         "thresholds": _with_margin(thresholds, of_probability=True),
     }
 
 
-def _ranked(predictor: Predictor, batches: Iterable[Batch], measure: str) -> Arrays:
-    parts = []
-    for batch in batches:
-        outputs = predictor.outputs(batch)
-        result = predictor.uncertainty(outputs, decide=False)
-        values = np.stack([measure_of(result, measure), result.score], 1).astype(np.float64)
-        right = predicted_index(outputs) == batch.labels.numpy()
-        parts.append({"values": values, "right": right, "own_score": outputs.get("own_score", result.score)})
-    return joined(parts)
+def _ranked(
+    predictor: Predictor, batches: Iterable[Batch], measure: str, most: int, needs_labels: str | None = None
+) -> tuple[Arrays, Arrays]:
+    """At most `most` predictions of each row, with their "measure" and "score"; and a few values for each row."""
+    predictions, rows = [], []
+    for outputs, start in _answers(predictor, batches, needs_labels):
+        values = {"measure": prediction_measure(predictor.uncertainty(outputs), measure), "score": outputs["score"]}
+        predictions.append(sampled_predictions(outputs, values, most, bool(needs_labels)))
+        predictions[-1]["row"] += start
+        rows.append({"own_score": outputs.get("own_score", outputs["score"])})
+        rows[-1] |= {"outcomes": share_right(outputs["label"], outputs["y"])} if needs_labels else {}
+    found = joined(predictions)
+    return found | {name: found[name].astype(np.float64) for name in ("measure", "score")}, joined(rows)
 
 
 def abstention_rule(
@@ -93,34 +117,36 @@ def abstention_rule(
         check_fraction(outlier_share, "outlier_share")
         if outliers is None:
             raise ValueError("outlier_share= says how common outliers are, and none were given. Pass outliers= too.")
-    judged, margin = (
-        targets["error_rate"] is not None,
-        partial(_with_margin, of_probability=measure == "max_probability"),
-    )
-    rows = _ranked(predictor, _labelled(batches, "error_rate=") if judged else batches, measure)
-    uncertainty, correct = rows["values"][:, 0], rows["right"] if judged else None
-    if correct is not None:
-        warn_if_too_easy([int((~correct).sum()), len(correct)], predictor.held_out_errors, "The error rate")
+    error_rate, coverage, confidence = (targets[name] for name in ("error_rate", "coverage", "confidence"))
+    margin = partial(_with_margin, of_probability=measure in ("max_probability", "risk"))
+    # The bounds of the rule with outliers count independent predictions, so they get one from each row
+    most = 1 if outliers is not None and confidence is not None else PREDICTIONS_PER_ROW
+    inside, rows = _ranked(predictor, batches, measure, most, None if error_rate is None else "error_rate=")
+    uncertainty = inside["measure"]
+    if error_rate is not None:
+        _warn_if_too_easy(predictor, rows["outcomes"], "The error rate")
     rule: dict[str, Any] = {name: float(value) for name, value in targets.items() if value is not None}
-    rule = {**rule, "measure": measure, "rows": len(uncertainty)}
+    rule = {**rule, "measure": measure, "rows": len(rows["own_score"])}
+    if outliers is None and coverage is not None:
+        return {**rule, "threshold": float(margin(conformal_quantile(uncertainty, coverage, inside["row"])))}
     if outliers is None:
-        if correct is not None:  # rows within a margin are answered together, so they are judged together
-            ordered = np.sort(uncertainty)
-            uncertainty = ordered[np.searchsorted(ordered, margin(uncertainty), "right") - 1]
-        return {**rule, "threshold": float(margin(abstention_threshold(uncertainty, correct, **targets)))}
-    outside = _ranked(predictor, outliers, measure)
-    if predictor.correction is not None and predictor.correction.has_learnt(outside["own_score"]):
+        ordered = np.sort(uncertainty)  # predictions within a margin are answered together, so they are judged together
+        uncertainty = ordered[np.searchsorted(ordered, margin(uncertainty), "right") - 1]
+        threshold = error_threshold(uncertainty, inside["right"], error_rate, confidence, inside["row"])
+        return {**rule, "threshold": float(margin(threshold))}
+    outside, outlier_rows = _ranked(predictor, outliers, measure, most)
+    if predictor.correction is not None and predictor.correction.has_learnt(outlier_rows["own_score"]):
         warnings.warn(
             "These outliers are the ones that update() learnt from, so they are easier than new ones, and the target "
             "will not hold on new data. Keep some outliers back for calibrate_abstention.",
             stacklevel=3,
         )
-    values = np.concatenate([rows["values"], outside["values"]]).T
-    outlier = np.arange(values.shape[1]) >= len(uncertainty)
-    wrong, share = outlier.copy(), float(outlier.mean() if outlier_share is None else outlier_share)
-    wrong[~outlier] = False if correct is None else ~correct
+    values = np.stack([np.concatenate([inside[name], outside[name]]) for name in ("measure", "score")])
+    outlier, count = np.arange(values.shape[1]) >= len(uncertainty), len(outlier_rows["own_score"])
+    wrong, share = outlier.copy(), count / (count + rule["rows"]) if outlier_share is None else float(outlier_share)
+    wrong[~outlier] = False if error_rate is None else ~inside["right"]
     thresholds = joint_thresholds(Traffic(values, outlier, wrong, share), (margin, _with_margin), **targets)
-    mix = {"outliers": int(outlier.sum()), "outlier_share": share}
+    mix = {"outliers": count, "outlier_share": share}
     return {**rule, **mix, "threshold": thresholds[0], "score_threshold": thresholds[1]}
 
 

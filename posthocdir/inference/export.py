@@ -54,7 +54,7 @@ class UncertaintyModule(VersionedModule):
 
     def answer(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         outputs = self.predictor(inputs)
-        return {**outputs, "label": self.predictor.network.likelihood.named(outputs["label"], self.classes)}
+        return {**outputs, "label": self.predictor.network.task.likelihood.named(outputs["label"], self.classes)}
 
 
 class _Ordered(nn.Module):
@@ -84,7 +84,7 @@ def write_onnx(module: UncertaintyModule, inputs: dict[str, Tensor], path: str |
     ordered = _Ordered(module, list(inputs)).eval()
     example = tuple(x[torch.arange(2) % len(x)] for x in inputs.values())  # a size of 1 would be taken as fixed
     length = {1: torch.export.Dim.AUTO} if sequences or not example[0].is_floating_point() else {}
-    if module.predictor.network.task == "pixels":
+    if module.predictor.network.task.name == "pixels":
         length = dict.fromkeys(range(2, example[0].ndim), torch.export.Dim.AUTO)
     shapes = tuple({0: torch.export.Dim.DYNAMIC} | {k: v for k, v in length.items() if k < x.ndim} for x in example)
     names = [f"input_{key}" if key.isdigit() else key.strip("[]") for key in inputs]

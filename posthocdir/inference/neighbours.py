@@ -1,6 +1,7 @@
 """The nearest rows of a stream."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,13 +38,14 @@ def find_neighbours(predictor: Predictor, queries: Iterable[Batch], data: Iterab
     check_count(k, "k")
     parts, size = [], 0
     for batch in queries:
-        parts.append(predictor.coordinates(batch))
+        parts.append(predictor.place(batch))
         if (size := size + len(batch) * (parts[-1].shape[1] + 8 * (k + 256))) > MAX_VALUES:
             raise ValueError(f"x has too many rows to find k={k} neighbours of each at once. Pass it in parts.")
     nearest = Nearest(torch.cat(parts), k)
     labels, labelled = nearest.indices, False
     for batch in data:
-        kept, given = nearest.add(predictor.coordinates(batch)), batch.labels.cpu()
+        batch = batch if predictor.network.task.single else replace(batch, y=None)  # no one label stands for the row
+        kept, given = nearest.add(predictor.place(batch)), batch.labels.cpu()
         labels, labelled = (
             torch.cat([labels, given.expand(len(labels), -1)], 1).gather(1, kept),
             labelled or batch.y is not None,

@@ -1,8 +1,8 @@
-"""The one object that answers a batch."""
+"""The one object that answers a batch, for every method and task."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -10,45 +10,78 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch, check_finite, check_inputs
-from ..evaluation.conformal import nonconformity, nonconformity_in_graph, rescaled
-from ..evaluation.measures import measure_in_graph, measure_of
-from ..fitting.context import HeldOut
-from ..fitting.diagnostics import error_count
-from ..fitting.reference import Reference, held_columns, reference_of
-from ..fitting.sketch import fit_sketch
-from ..fitting.threshold import alarm_threshold
+from ..evaluation.conformal import nonconformity
+from ..evaluation.measures import measured
+from ..fitting.reference import Reference
+from ..fitting.risk import RiskModel, doubted
+from ..fitting.row_score import RowScore
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import Head, NetworkWithHead, Outputs
 from ..models.network import Network
 from ..results import Uncertainty, with_origin
-from ..runtime.arrays import Arrays, joined, on_cpu
+from ..runtime.arrays import Arrays, float32_floor, on_cpu, spread_over
 from ..runtime.fitted import FittedModule
-from ..runtime.precision import full_precision, head_precision
-from ..tasks.one_class import predicted_index
+from ..runtime.precision import head_precision
+from ..tasks.answers import padded_together, padding_of
 from .correction import Correction
-from .replay import replayed
-from .space import causes_of, coordinates_of
 
 FIELDS = tuple(field.name for field in fields(Uncertainty))
+SERVED = (*FIELDS, "causes", "own_score")  # the last two are for a monitor
+BY_CLASS = ("probs", "alpha")
+BY_PREDICTION = ("label", "risk", "total", "aleatoric", "epistemic")
+PADDED = (*BY_CLASS, *BY_PREDICTION, "position_score", "position_is_ood", "abstains", "in_set")
+NO_HEAD = Head()  # stands in for a posterior of several passes, whose rows lie where the last features do
+LOCATED_POSITIONS = 4096  # at a time
 
 
 class Predictor(FittedModule):
-    """A fitted method with its threshold and its decisions. Estimators, reports and export all ask this."""
+    """A fitted method with its thresholds and its decisions. Estimators, reports and export all ask this.
+
+    An answer takes two steps. `measure` runs the method and scores each row, and `decide` applies the thresholds.
+    """
 
     network: Network  # the user's model, which also says how their data splits into inputs and labels
-    method: nn.Module  # from a dict of inputs to tensors keyed as `Uncertainty` is
+    method: nn.Module  # a `NetworkWithHead` or a `SampledNetwork`
     classes: np.ndarray
-    false_alarm_rate: float  # the one that `threshold` was set for
+    false_alarm_rate: float  # the one that the thresholds were set for
     threshold: float
+    position_threshold: float = 0.0
+    row_score: RowScore | None  # pools the positions' scores, where a row has several
+    risk_model: RiskModel | None
     conformal: dict[str, Any] | None = None  # the rules of `decisions`
     abstention: dict[str, Any] | None = None
-    held_out_errors: list[int] | None = None  # how many validation rows were wrong, of how many
+    held_out_errors: list[int] | None = None  # of the validation rows, by `diagnostics.error_count`
     reference: Reference | None  # what is kept of the held-out rows
     correction: Correction | None  # what `update` has taught
 
     def __init__(self, **fields: Any) -> None:
-        super().__init__(**{"reference": None, "correction": None, **fields})  # a class's default would hide a module
-        self.set_thresholds = None if self.conformal is None else self.conformal["thresholds"].tolist()
+        absent = dict.fromkeys(("row_score", "risk_model", "reference", "correction"))
+        super().__init__(**{**absent, **fields})  # a class's default would hide a module
+        self.one_pass = isinstance(self.method, NetworkWithHead)
+        # Thresholds are kept in float64, and compared as plain numbers that give the same result in float32
+        rule = self.abstention or {}
+        limits = (
+            self.threshold,
+            self.position_threshold,
+            rule.get("threshold", 0),
+            rule.get("score_threshold", math.inf),
+        )
+        self.row_limit, self.position_limit, self.answer_limit, self.answer_score_limit = float32_floor(limits).tolist()
+        self.set_limits = None if self.conformal is None else self.conformal["thresholds"].tolist()
+        self.least_probs = (
+            None if self.conformal is None else (-float32_floor(self.conformal["thresholds"] - 1)).tolist()
+        )
+
+    @property
+    def head(self) -> Head:
+        method: Any = self.method
+        return method.head if self.one_pass else NO_HEAD
+
+    @property
+    def observed(self) -> Network:
+        """The network whose activations the head reads, which may be a trained copy of the user's."""
+        method: Any = self.method
+        return method.network if self.one_pass else self.network
 
     @property
     def mark(self) -> str:
@@ -62,172 +95,183 @@ class Predictor(FittedModule):
 
     def forward(self, inputs: dict[str, Tensor]) -> Outputs:
         """Tensors keyed as `Uncertainty` is, with class indices for labels. A NaN score is flagged."""
-        outputs = self._run(inputs)
-        outputs = {**outputs, "label": predicted_index(outputs), "is_ood": ~(outputs["score"] <= self.threshold)}
-        if rule := self.abstention:
-            answers = measure_in_graph(outputs, rule["measure"]) <= rule["threshold"]
-            outputs["abstains"] = ~(answers & (outputs["score"] <= rule.get("score_threshold", math.inf)))
-        if rule := self.conformal:
-            scores = nonconformity_in_graph(outputs["probs"], rule["score"], "rescaled" in rule)
-            outputs["in_set"] = scores <= scores.new_tensor(self.set_thresholds)
-        return {name: outputs[name] for name in FIELDS if name in outputs}
+        outputs = self.decide(self.measure(inputs))
+        return {name: outputs[name] for name in SERVED if name in outputs}
 
-    def _run(self, inputs: dict[str, Tensor]) -> Outputs:
-        """The method and any update's term, which costs a posterior of several passes one more, for its features."""
-        method: Any = self.method
-        if self.correction is None:
-            return method(inputs)
-        headed = isinstance(method, NetworkWithHead)
-        seen = (method.network if headed else self.network)(inputs)
+    def measure(self, inputs: dict[str, Tensor], seen: Activations | None = None) -> Outputs:
+        """The method's answer, with a "label" for each prediction and a "score" for each row. `seen` saves a pass.
+
+        An update's term costs a posterior of several passes one more, for its features.
+        """
+        task, correction = self.network.task, self.correction
+        if seen is None and (self.one_pass or correction is not None):
+            seen = self.observed(inputs)
         with head_precision():
-            return self._corrected(seen, method.read(seen) if headed else method(inputs))
-
-    def _corrected(self, seen: Activations, outputs: Outputs) -> Outputs:
-        if self.correction is None:
-            return outputs
-        points, own = coordinates_of(getattr(self.method, "head", None), seen), outputs["score"]
-        return {**outputs, "score": self.correction(points, own, outputs.get("causes"))[0], "own_score": own}
-
-    def _read(self, seen: Activations, read: Callable[[Activations], Outputs] | None = None) -> Arrays:
-        """With `read`, whose outputs are parts of the score, an update's term is one more part."""
-        method: Any = self.method
-        if read is None or self.correction is None:
-            return _arrays(read(seen) if read else self._corrected(seen, method.read(seen)))
-        own = method.read(seen)
-        score, change = self.correction(coordinates_of(method.head, seen), own["score"], own.get("causes"))
-        return _arrays({**read(seen), "update": self.correction.scale.spread * change, "score": score})
-
-    def outputs(self, batch: Batch, read: Callable[[Activations], Outputs] | None = None) -> Arrays:
-        """What the method gives for one batch, checked. `read` stands in for the head of a `NetworkWithHead`."""
-        try:
-            with torch.inference_mode():
-                outputs = self._unchecked(batch, read)
-        except (RuntimeError, ValueError) as error:
-            self.network.blame_shape(batch, error)
-            raise
-        return outputs if np.isfinite(outputs["score"]).all() else self._mended(outputs, batch, read)
-
-    def _unchecked(self, batch: Batch, read: Callable[[Activations], Outputs] | None) -> Arrays:
-        method = self.method
-        if not isinstance(method, NetworkWithHead):
-            return _arrays(self._run(batch.inputs))
-        seen = method.network(batch.inputs)
-        with head_precision():
-            return (None if read or self.correction else replayed(method, seen)) or self._read(seen, read)
-
-    @torch.inference_mode()
-    def _mended(self, outputs: Arrays, batch: Batch, read: Callable[[Activations], Outputs] | None) -> Arrays:
-        """Refuse rows that are not finite. Those that are only so large that the head overflows get a flag."""
-        check_inputs(batch)
-        method: Any = self.method
-        seen = (method.network if isinstance(method, NetworkWithHead) else self.network).observe([batch])
-        overflowed = ~np.isfinite(outputs["score"])
-        if isinstance(method, NetworkWithHead):
-            with full_precision():
-                shrunk = joined([self._read(part, read) for part in seen.chunks(method.network.device)])
-            for name, values in outputs.items():
-                values[overflowed] = shrunk[name][overflowed]
-        check_finite([torch.from_numpy(outputs["score"])], "The scores", "Check the scale of the inputs.", batch)
-        flagged = np.nextafter(np.float32(self.threshold), np.float32(np.inf))
-        outputs["score"][overflowed] = np.maximum(outputs["score"][overflowed], flagged)
+            if self.one_pass and seen is not None:
+                outputs = {**self.head.answer(seen, task), "logits": seen.logits, "scale": seen.scale}
+            else:
+                outputs = self.method(inputs, task)
+            if "label" not in outputs:
+                outputs["label"] = outputs["probs"].max(1).indices
+            if task.layout.has_positions:
+                outputs |= self._by_row(outputs, self.network.real(inputs, outputs["logits"]))
+            if correction is not None and seen is not None:
+                points, own = self.coordinates(seen, outputs.get("real")), outputs["score"]
+                outputs["score"], outputs["change"] = correction(points, own, outputs.get("causes"))
+                outputs["own_score"] = own
+        # A value that is not finite must reach the score
+        taint = _row_sums(outputs["logits"]) + _row_sums(outputs.pop("scale"))
+        outputs["score"] = outputs["score"] + (taint - taint)
         return outputs
 
+    def _by_row(self, outputs: Outputs, real: Tensor | None) -> Outputs:
+        """Each row's score and mean causes, from those of its positions. "real" is there only if some are padding."""
+        scores = outputs["score"]
+        mask = torch.ones_like(scores, dtype=torch.bool) if real is None else real
+        score = scores.flatten(1).amax(1) if self.row_score is None else self.row_score(scores, mask)
+        found = {"position_score": scores, "mask": mask, "score": score} | ({} if real is None else {"real": real})
+        return found | ({"causes": _position_means(outputs["causes"], real)} if "causes" in outputs else {})
+
+    def decide(self, measures: Outputs) -> Outputs:
+        """What `measure` gave, arranged as `Uncertainty` is, with the risk and every decision."""
+        task, outputs = self.network.task, dict(measures)
+        with head_precision():
+            risk = doubted(outputs["probs"], outputs["label"])
+            outputs["risk"] = risk if self.risk_model is None else self.risk_model(risk, outputs.get("rival"))
+        if not task.single:
+            arranged = (name for name in (*BY_CLASS, *BY_PREDICTION) if name in outputs)
+            outputs |= {name: task.arranged(outputs[name], name in BY_CLASS) for name in arranged}
+        outputs["is_ood"] = ~(outputs["score"] <= self.row_limit)
+        if task.layout.has_positions:
+            outputs["position_is_ood"] = ~(outputs["position_score"] <= self.position_limit)
+        if rule := self.abstention:
+            answers = measured(outputs, rule["measure"]) <= self.answer_limit
+            outputs["abstains"] = ~(answers & spread_over(outputs["score"] <= self.answer_score_limit, answers))
+        if rule := self.conformal:
+            outputs["in_set"] = self._in_set(outputs["probs"], rule)
+        outputs["probs"] = task.likelihood.public(outputs["probs"])
+        if (real := outputs.pop("real", None)) is not None:
+            outputs |= {name: self._padded(name, outputs[name], real) for name in PADDED if name in outputs}
+        return outputs
+
+    def _in_set(self, probs: Tensor, rule: dict[str, Any]) -> Tensor:
+        public = self.network.task.likelihood.public
+        if rule["score"] == "plain":  # 1 − p ≤ λ, in one operation
+            return public(probs) >= probs.new_tensor(self.least_probs)
+        scores = public(nonconformity(probs, rule["score"], "rescaled" in rule))
+        return scores <= scores.new_tensor(self.set_limits)
+
+    def _padded(self, name: str, values: Tensor, real: Tensor) -> Tensor:
+        real, filler = spread_over(real, values), padding_of(name, len(self.classes))
+        if values.dtype is torch.bool:  # ONNX Runtime has no `where` for those
+            return values | ~real if filler else values & real
+        return torch.where(real, values, values.new_full((), filler))
+
+    def coordinates(self, maps: Activations, real: Tensor | None = None) -> Tensor:
+        """Each row in the space where the score measures distances: the mean of its positions there."""
+        layout = self.network.task.layout
+        if not layout.has_positions:
+            return self.head.coordinates(maps)
+        return _position_means(self._at_positions(lambda seen: {"": self.head.coordinates(seen)}, maps)[""], real)
+
+    def _at_positions(self, work: Any, maps: Activations) -> Outputs:
+        """What `work` gives for flat activations, as maps."""
+        layout = self.network.task.layout
+        found = maps.flattened(layout).in_slices(work, LOCATED_POSITIONS)
+        return {name: layout.unflatten(values, maps.features) for name, values in found.items()}
+
+    def outputs(self, batch: Batch, seen: Activations | None = None) -> Arrays:
+        """The checked answer to one batch, with the model's "logits" and, if the batch has labels, those as "y"."""
+        with torch.inference_mode():
+            try:
+                measures = self.measure(batch.inputs, None if seen is None else seen.to(self.network.device))
+            except (RuntimeError, ValueError) as error:
+                self.network.blame_shape(batch, error)
+                raise
+            outputs = _arrays(self.decide(measures))
+            if not np.isfinite(outputs["score"]).all():
+                outputs = _arrays(self.decide(self._mended(measures, batch)))
+            if batch.y is not None:
+                y = self.network.labels_on(batch, measures["logits"])
+                outputs["y"] = self.network.task.arranged(y).numpy(force=True)
+        return outputs
+
+    def _mended(self, measures: Outputs, batch: Batch) -> Outputs:
+        """Refuse rows that are not finite. Those that are only so large that the head overflows get a flag."""
+        overflowed, seen = ~measures["score"].isfinite(), self.seen(batch)
+        measures = self.measure(batch.inputs, seen.to(self.network.device))
+        check_finite([measures["score"]], "The scores", "Check the scale of the inputs.", batch)
+        flagged = float(np.nextafter(np.float32(self.row_limit), np.float32(np.inf)))
+        return measures | {"score": measures["score"].where(~overflowed, measures["score"].clamp_min(flagged))}
+
     def seen(self, batch: Batch) -> Activations:
-        """By the network whose activations the score reads, or else by the user's."""
+        """Checked activations on the CPU, with any huge row shrunk."""
         check_inputs(batch)
-        network: Any = self.method.network if isinstance(self.method, NetworkWithHead) else self.network
         try:
-            return network.observe([batch])
+            return self.observed.observe([batch])
         except RuntimeError as error:
-            network.blame_shape(batch, error)
+            self.observed.blame_shape(batch, error)
             raise
 
     @torch.no_grad()
-    def place(self, seen: Activations) -> Tensor:
-        """Coordinates on the CPU, in the space that the score uses."""
-        head = getattr(self.method, "head", None)
+    def place(self, batch: Batch, seen: Activations | None = None) -> Tensor:
+        """`coordinates` of a batch, on the CPU."""
+        maps = (self.seen(batch) if seen is None else seen).to(self.network.device)
         with head_precision():
-            return torch.cat([coordinates_of(head, part).cpu() for part in seen.chunks(self.network.device)])
-
-    def coordinates(self, batch: Batch) -> Tensor:
-        return self.place(self.seen(batch))
-
-    @torch.no_grad()
-    def read_seen(self, seen: Activations) -> Arrays:
-        """The outputs of a `NetworkWithHead`, from activations on the CPU."""
-        with head_precision():
-            return joined([self._read(part) for part in seen.chunks(self.network.device)])
+            return self.coordinates(maps, self.network.real(batch.inputs, maps.logits)).cpu()
 
     def located(self, batch: Batch) -> tuple[Arrays, Tensor]:
         """Outputs and coordinates, from one pass where the method allows."""
         seen = self.seen(batch)
-        outputs = self.read_seen(seen) if isinstance(self.method, NetworkWithHead) else self.outputs(batch)
-        return outputs, self.place(seen)
+        return self.outputs(batch, seen), self.place(batch, seen)
 
-    def uncertainty(self, outputs: Arrays, decide: bool = True) -> Uncertainty:
-        score = outputs["score"]
-        named = {
-            **outputs,
-            "label": self.classes[predicted_index(outputs)],
-            "is_ood": score > np.float64(self.threshold),
-        }
+    @torch.inference_mode()
+    def explain(self, batch: Batch) -> tuple[Arrays, Arrays]:
+        """The parts of each row's score, and the outputs. Positions count as much as they do in their row's score."""
+        layout, maps = self.network.task.layout, self.seen(batch).to(self.network.device)
+        outputs = self.outputs(batch)
+        with head_precision():
+            parts = self._at_positions(self.head.explain, maps)
+            if self.row_score is not None:
+                scores, mask = (
+                    torch.tensor(outputs[name], device=maps.logits.device) for name in ("position_score", "mask")
+                )
+                shares = self.row_score.shares(scores, mask)
+                parts = {
+                    name: _row_sums(shares * layout.resized(x, maps.logits).where(mask, 0)) for name, x in parts.items()
+                }
+        update = {} if self.correction is None else {"update": self.correction.scale.spread * outputs["change"]}
+        return _arrays(parts) | update, outputs
+
+    def collected(self, batches: Iterable[Batch], names: Iterable[str]) -> Arrays:
+        """Those of the outputs `names` that there are, padded to the largest batch."""
+        parts = [{name: part[name] for name in names if name in part} for part in map(self.outputs, batches)]
+        return padded_together(parts, len(self.classes))
+
+    def named(self, label: np.ndarray) -> np.ndarray:
+        """The field ``label``, from class indices."""
+        return self.network.task.likelihood.named(label, self.classes)
+
+    def uncertainty(self, outputs: Arrays) -> Uncertainty:
+        named = {**outputs, "label": self.named(outputs["label"])}
         result = Uncertainty(*map(named.get, FIELDS))  # type: ignore[arg-type]
-        if decide and (self.abstention or self.conformal):
-            result = replace(result, abstains=self.abstains(result), in_set=self.sets(result.probs))
-        return with_origin(result, self.classes, self.mark, outputs.get("own_score", score), outputs.get("causes"))
+        return with_origin(
+            result, self.classes, self.mark, outputs.get("own_score", result.score), outputs.get("causes")
+        )
 
     def answer(self, batches: Iterable[Batch]) -> Uncertainty:
-        return self.uncertainty(joined([self.outputs(batch) for batch in batches]))
+        return self.uncertainty(self.collected(batches, SERVED))
 
-    def sets(self, probs: np.ndarray) -> np.ndarray | None:
-        if (rule := self.conformal) is None:
-            return None
-        return nonconformity(rescaled(probs) if "rescaled" in rule else probs, rule["score"]) <= rule["thresholds"]
 
-    def abstains(self, result: Uncertainty) -> np.ndarray | None:
-        if (rule := self.abstention) is None:
-            return None
-        answers = measure_of(result, rule["measure"]) <= np.float64(rule["threshold"])
-        return ~(answers & (result.score <= np.float64(rule.get("score_threshold", math.inf))))
+def _row_sums(x: Tensor) -> Tensor:
+    return x if x.ndim == 1 else x.sum(tuple(range(1, x.ndim)))
 
-    def held_columns(self, outputs: Arrays, labels: np.ndarray) -> Arrays:
-        """What a `Reference` keeps of these rows."""
-        return held_columns(outputs, labels)
 
-    def calibrated(self, held_out: HeldOut, false_alarm_rate: float) -> tuple["Predictor", Arrays]:
-        """The last step of `fit`, which needs no training row: a predictor whose head and threshold suit `held_out`.
-
-        Also returns its outputs on those rows.
-        """
-        method: Any = self.method
-        if isinstance(method, NetworkWithHead) and hasattr(method.head, "calibrated"):
-            held_out = held_out.seen_by(method.network)
-            with torch.no_grad():
-                head = method.head.calibrated(held_out, false_alarm_rate)  # type: ignore[operator]
-            method = method.replaced(head=head.to(method.network.device).eval())
-        return self.replaced(method=method).thresholded(held_out, false_alarm_rate)
-
-    def thresholded(self, held_out: HeldOut, false_alarm_rate: float) -> tuple["Predictor", Arrays]:
-        """`calibrated`, with the head left as it is. Decisions and updates are cleared: they held for other scores."""
-        method, plain = self.method, self.replaced(correction=None)
-        if isinstance(method, NetworkWithHead):
-            held = plain.read_seen(seen := held_out.seen_by(method.network).activations)
-        else:
-            held, seen = joined([plain.outputs(batch) for batch in held_out.rows]), held_out.activations
-        if not np.isfinite(held["score"]).all():
-            raise ValueError("The fit gave scores that are not finite. Check the model's weights and input scale.")
-        points = plain.place(seen)
-        sketch = self.correction.sketch if self.correction else fit_sketch(points, self.network)
-        sketches = {} if sketch is None else {"sketches": sketch.rounded(points, self.correction is None).numpy()}
-        labels, causes = held_out.rows.labels.numpy(), causes_of(getattr(method, "head", None))
-        reference = reference_of(held_columns(held, labels) | sketches, causes, held_out.validated, sketch)
-        calibration = {
-            "false_alarm_rate": float(false_alarm_rate),
-            "threshold": alarm_threshold(held["score"], false_alarm_rate, not held_out.validated),
-            "held_out_errors": error_count(predicted_index(held), labels) if held_out.validated else None,
-            "reference": reference.to(self.network.device),
-        }
-        return plain.replaced(**calibration, conformal=None, abstention=None), held
+def _position_means(x: Tensor, real: Tensor | None) -> Tensor:
+    """From (rows, channels, *positions) to (rows, channels)."""
+    if real is None:
+        return x.flatten(2).mean(2)
+    return torch.where(real[:, None], x, 0).sum(2) / real.to(x).sum(1, keepdim=True).clamp_min(1)
 
 
 def _arrays(outputs: Outputs) -> Arrays:

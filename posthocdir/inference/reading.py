@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data.batch import Batch
 from ..models.feeding import feed
 from ..runtime.progress import progress
-from ..tasks.catalogue import refuse_for
+from ..tasks.task import refuse_for
 from .predictor import Predictor
 
 
@@ -21,7 +21,7 @@ def predictor_of(estimator: Any) -> Predictor:
 
 def one_class_predictor(estimator: Any, call: str) -> Predictor:
     """For a `call` that no task offers."""
-    refuse_for(predictor_of(estimator).network.task, call)
+    refuse_for(predictor_of(estimator).network.task.name, call)
     return estimator.predictor_
 
 

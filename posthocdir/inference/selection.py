@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..data.batch import Batch
 from ..runtime.arguments import check_count
+from ..runtime.arrays import Arrays, spread_over
 from .predictor import Predictor
 
 MAX_PICKS, MAX_CANDIDATES = 4096, 8192
@@ -21,6 +22,7 @@ CANDIDATES_PER_PICK = 10
 HELD_VALUES = 2**25  # coordinates in memory; past that the rows so far are cut down to their candidates
 NEAR_COPY = 0.25  # of r
 UNFAMILIAR = 0.25  # the least doubt of a row that is flagged
+DOUBTFUL_SHARE = 0.1  # of a row's predictions, since most pixels and tokens are plain background
 BLOCK = 512
 
 
@@ -84,19 +86,25 @@ def _joined(parts: list[Pool]) -> Pool:
     return Pool(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def _doubt(predictor: Predictor, outputs: Arrays) -> Tensor:
+    """One less the gap between the two likeliest classes. A row has the mean of its most doubtful predictions."""
+    top = torch.tensor(predictor.network.task.likelihood.by_class(outputs["probs"])).topk(2).values
+    doubts = (1 - top[..., 0] + top[..., 1]).float()
+    real = torch.tensor(outputs["mask"]) if "mask" in outputs else torch.ones(len(top), dtype=torch.bool)
+    real = spread_over(real, doubts).expand_as(doubts).reshape(len(top), -1)
+    ordered = (doubts.reshape(len(top), -1) * real).sort(descending=True).values
+    counts = (DOUBTFUL_SHARE * real.sum(1, keepdim=True)).ceil().clamp_min(1)
+    return (ordered.cumsum(1).gather(1, counts.long() - 1) / counts)[:, 0]
+
+
 def select_rows(predictor: Predictor, batches: Iterable[Batch], n: int) -> Tensor:
-    """Doubt is one less the gap between the two likeliest classes."""
     check_count(n, "n")
     if n > MAX_PICKS:
         raise ValueError(f"n={n} is over the limit. Pick at most {MAX_PICKS:,} rows, label them, and pick again.")
     parts, count, held = [], 0, 0
     for batch in batches:
         outputs, points = predictor.located(batch)
-        top, flagged = (
-            torch.tensor(outputs["probs"]).topk(2).values,
-            torch.tensor(outputs["score"] > predictor.threshold),
-        )
-        doubt = (1 - top[:, 0] + top[:, 1]).float().clamp_min(UNFAMILIAR * flagged + 1e-6)
+        doubt = _doubt(predictor, outputs).clamp_min(UNFAMILIAR * torch.tensor(outputs["is_ood"]) + 1e-6)
         parts.append(Pool(points, doubt, torch.arange(count, count := count + len(batch))))
         if (held := held + points.numel()) > HELD_VALUES:
             parts, held = [_candidates(_joined(parts), n)[0]], 0

@@ -11,16 +11,15 @@ from ..base import UncertaintyEstimator
 from ..fitting.context import FitContext
 from ..fitting.summary import SAMPLE_ROWS
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import NetworkWithHead
 from ..runtime import draws
 from ..runtime.arguments import check_count
-from ..runtime.fitted import FittedModule
-from .shared.heads import categorical
+from .shared.heads import DistanceHead
 
 ROWS_PER_NEIGHBOUR = 1000  # the paper takes k = 50 for CIFAR-10's 50,000 rows
 
 
-class NeighbourHead(FittedModule):
+class NeighbourHead(DistanceHead):
     bank: Tensor  # (rows, features), of unit length or zero
     offsets: Tensor  # (rows,), −‖bank‖² / 2
     k: int
@@ -31,11 +30,11 @@ class NeighbourHead(FittedModule):
     def coordinates(self, seen: Activations) -> Tensor:
         return F.normalize(seen.features, dim=1)
 
-    def forward(self, seen: Activations) -> Outputs:
+    def distance(self, seen: Activations) -> Tensor:
         unit = self.coordinates(seen)
         index = F.linear(unit, self.bank, self.offsets).topk(self.k).indices[:, -1]
         # measured again, because a dot product rounds short distances away
-        return categorical(seen.logits, torch.linalg.vector_norm(unit - self.bank[index], dim=1))
+        return torch.linalg.vector_norm(unit - self.bank[index], dim=1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -11,13 +11,13 @@ from ..fitting.context import FitContext, Need
 from ..fitting.statistics import variance_floor, whitening
 from ..fitting.summary import Summary, check_width
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import NetworkWithHead
 from ..models.network import Network
 from ..runtime.arguments import check_positive
-from .shared.heads import CentredHead, categorical, squared_distances
+from .shared.heads import CentredHead, DistanceHead, squared_distances
 
 
-class MahalanobisHead(CentredHead):
+class MahalanobisHead(DistanceHead, CentredHead):
     normalize: bool
     origin: Tensor
     whitener: Tensor  # (features, features)
@@ -27,10 +27,10 @@ class MahalanobisHead(CentredHead):
         features = F.normalize(seen.features, dim=1) if self.normalize else seen.features
         return (features - self.origin) @ self.whitener
 
-    def forward(self, seen: Activations) -> Outputs:
+    def distance(self, seen: Activations) -> Tensor:
         white = self.coordinates(seen)
         nearest = self.centres[squared_distances(white, self.centres).argmin(1)]
-        return categorical(seen.logits, (white - nearest).square().sum(1))
+        return (white - nearest).square().sum(1)
 
 
 def _normalised(context: FitContext) -> Summary:

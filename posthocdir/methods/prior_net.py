@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from ..data.batch import Batch, concatenate
 from ..data.rows import Rows
 from ..dirichlet.losses import kl_divergence
-from ..fitting.accumulate import Reader
 from ..fitting.context import FitContext
 from ..fitting.perturbations import swap_tokens
+from ..fitting.read import Reader
 from ..models.activations import Activations
 from ..models.network import Network
 from ..refinement.estimator import DirichletEstimator

@@ -13,16 +13,15 @@ from ..data.batch import Batch
 from ..fitting.context import FitContext, HeldOut
 from ..fitting.temperature import softmax_temperature
 from ..models.activations import Activations
-from ..models.headed import Outputs
+from ..models.headed import Head, Outputs
 from ..models.network import Network
 from ..runtime.arguments import check_count, check_positive
-from ..runtime.fitted import FittedModule
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import LOGIT_PRIOR_SCALE, FeatureScale, categorical
 from .shared.limits import check_size
 
 
-class FourierHead(FittedModule):
+class FourierHead(Head):
     scale: FeatureScale
     frequencies: Tensor  # (random features, features)
     phases: Tensor

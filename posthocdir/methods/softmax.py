@@ -3,25 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..base import UncertaintyEstimator
 from ..fitting.context import FitContext, HeldOut, Need
 from ..fitting.temperature import softmax_temperature
 from ..inference.reading import predictor_of
-from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import NetworkWithHead, Outputs, PositionHead
 from ..runtime.arguments import check_positive
-from ..runtime.fitted import FittedModule
+from ..tasks.likelihoods import Categorical
 from .shared.heads import categorical
 
 
-class SoftmaxHead(FittedModule):
+class SoftmaxHead(PositionHead):
     temperature: float
     fits_temperature: bool = False
 
-    def forward(self, seen: Activations) -> Outputs:
-        return categorical(seen.logits / self.temperature)
+    def predict(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Outputs:
+        outputs = categorical(likelihood.choices(logits) / self.temperature)
+        return outputs | {"score": likelihood.per_position(outputs["total"])}
 
     def calibrated(self, held_out: HeldOut, false_alarm_rate: float) -> "SoftmaxHead":
         if not self.fits_temperature:
@@ -30,7 +30,7 @@ class SoftmaxHead(FittedModule):
             raise ValueError(
                 "temperature='fit' needs labelled rows that the model was not trained on. Pass validation=."
             )
-        choices = held_out.network.likelihood.choices(held_out.activations.logits, -1).flatten(0, -2)
+        choices = held_out.network.task.likelihood.choices(held_out.activations.logits, -1).flatten(0, -2)
         return self.replaced(temperature=softmax_temperature(choices, held_out.calibration_labels.flatten()))
 
 
@@ -56,7 +56,7 @@ class Softmax(UncertaintyEstimator):
     @property
     def temperature_(self) -> float:
         """The temperature of the probabilities."""
-        head: Any = predictor_of(self).method.head
+        head: Any = predictor_of(self).head
         return head.temperature
 
     def _data_needed(self) -> Need:

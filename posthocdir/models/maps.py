@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..tasks.layouts import at_centres
-from .activations import Activations
 from .taps import CAPTURE, Tap, first_tensor, single
 
 # How a tensor holds its sites: (rows, channels, *grid), (rows, channels, length), (rows, length, channels), and
@@ -36,21 +35,6 @@ class MapTap(Tap):
             return x[:, : x.shape[1] // size * size].unflatten(1, (-1, size)).mean(2)
         # a later in-place layer must not reach into the capture
         return x.clone() if self.side == "output" and (self.style != "grid" or x is tensor) else x
-
-
-def listed(x: Tensor) -> Tensor:
-    """A map as one row for each position."""
-    return x.movedim(1, -1).flatten(0, -2)
-
-
-def unlisted(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `listed`, on the positions of `like`."""
-    return x.reshape(like.shape[0], *like.shape[2:], x.shape[-1]).movedim(-1, 1)
-
-
-def sites_of(logits: Tensor, maps: Activations) -> Activations:
-    """Each site as a row, with `logits` that are on the sites already."""
-    return Activations(listed(logits), listed(maps.features), tuple(map(listed, maps.layers)), maps.scale.flatten())
 
 
 def padded(x: Tensor, graph: Tensor | None) -> Tensor:

@@ -12,8 +12,8 @@ from ..data.signature import Signature
 from ..results import ModelInfo
 from ..runtime.arrays import on_cpu
 from ..runtime.fitted import FittedModule
-from ..tasks.likelihoods import Categorical
-from ..tasks.one_class import check_prediction_count, encode_labels
+from ..tasks.one_class import UNLABELLED, check_prediction_count, encode_labels
+from ..tasks.task import TASKS, Task
 from .activations import Activations
 from .calling import Inputs, call, first_weight, prepared, private_inputs
 from .copies import private_copy
@@ -43,7 +43,7 @@ class Network(FittedModule):
     pooled_width: int  # the most values kept from the input or an inner layer
     mask: list | None  # [the input's key, its position among the parameters, the value that marks real positions]
 
-    task = cast(str | None, None)  # these two are no fields here: see `TaskNetwork`
+    task_key = cast(str | None, None)  # these two are no fields here: see `TaskNetwork`
     tap_type = Tap
 
     def __init__(self, **fields: Any) -> None:
@@ -73,8 +73,8 @@ class Network(FittedModule):
         return None
 
     @property
-    def likelihood(self) -> Categorical:
-        return Categorical()
+    def task(self) -> Task:
+        return TASKS[self.task_key]
 
     @property
     def info(self) -> ModelInfo:
@@ -180,6 +180,18 @@ class Network(FittedModule):
         """The padding mask, true where a position is real."""
         key = self.mask_key(inputs)
         return None if key is None or self.mask is None else inputs[key] == self.mask[2]
+
+    def real(self, inputs: Inputs, logits: Tensor) -> Tensor | None:
+        """True where a position of `logits` is no padding, shaped (rows, positions). None if all are."""
+        return None
+
+    def labels_on(self, batch: Batch, logits: Tensor) -> Tensor:
+        """The label of each prediction in `logits`. Padding has none."""
+        if batch.y is None:
+            shape = self.task.likelihood.choices(logits.to("meta"))[:, 0].shape
+            return torch.full(shape, UNLABELLED, device="cpu")
+        y, real = self.task.aligned(batch.y.long(), logits), self.real(batch.inputs, logits)
+        return y if real is None else y.masked_fill(~real.to(y.device), UNLABELLED)
 
     def forward(self, given: Inputs) -> Activations:
         """Run the model once. Gradients flow if they are enabled."""

@@ -105,7 +105,7 @@ def inspect_task(
     **fields: Any,
 ) -> TaskNetwork:
     """As `inspect_model`. With `coarse`, an image's sites may be fewer than its features."""
-    fields |= {"task": task, "logit_style": None, "stride": [], "pad_value": None}
+    fields |= {"task_key": task, "logit_style": None, "stride": [], "pad_value": None}
     if task == "multilabel":
         settings = {"classes": classes, "output": output, "head": head, "support_layers": support_layers}
         network = inspect_model(

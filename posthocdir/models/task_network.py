@@ -10,13 +10,11 @@ from torch import Tensor
 
 from ..data.batch import Whole
 from ..results import ModelInfo
-from ..tasks.catalogue import TASKS
-from ..tasks.layouts import Row, at_centres
-from ..tasks.likelihoods import Categorical
+from ..tasks.layouts import at_centres
 from ..tasks.one_class import UNLABELLED
 from .activations import Activations
 from .calling import Inputs, call, private_inputs
-from .maps import MapTap, as_map, padded, sites_of
+from .maps import MapTap, as_map, padded
 from .network import Network
 from .outputs import SIGMOID_KINDS, as_logits, raw_output
 from .taps import CAPTURE, single
@@ -27,20 +25,12 @@ BATCH_PIXELS = 2**17  # in a batch that is cut here
 class TaskNetwork(Network):
     """Gives maps, shaped (rows, channels, *positions): the logits on the model's own positions, the rest on sites."""
 
-    task: str
+    task_key: str  # of `TASKS`
     logit_style: str | None  # how the model's output holds its positions, as one of `maps.STYLES`
     stride: list[int]  # for pixels, how many of the input's lie between two sites
     pad_value: float | None  # what fills the first input's padding, where no mask says so
 
     tap_type = MapTap
-
-    @property
-    def layout(self) -> Row:
-        return TASKS[self.task].layout
-
-    @property
-    def likelihood(self) -> Categorical:
-        return TASKS[self.task].likelihood
 
     @property
     def info(self) -> ModelInfo:
@@ -71,7 +61,7 @@ class TaskNetwork(Network):
         return 1 if (graph := self.graph_of(inputs)) is None else int(graph.max()) + 1
 
     def encode(self, labels: Any, classes: np.ndarray, inputs: Inputs) -> Tensor:
-        y = self.likelihood.encode(labels, classes, self.layout.void)
+        y = self.task.likelihood.encode(labels, classes, self.task.layout.void)
         if self.batching == "opaque" and self.logit_style == "list" and y.numel() == len(y):
             graph = self.graph_of(inputs)
             if graph is not None and len(graph) != len(y):
@@ -80,10 +70,9 @@ class TaskNetwork(Network):
         return y
 
     def real(self, inputs: Inputs, logits: Tensor) -> Tensor | None:
-        """True where a position of `logits` is no padding, shaped (rows, positions). None if all are."""
         if (graph := self.graph_of(inputs)) is not None:
             real = torch.arange(logits.shape[2], device=graph.device) < graph.bincount()[:, None]
-        elif self.task != "tokens" or (self.mask is None and self.pad_value is None):
+        elif self.task.name != "tokens" or (self.mask is None and self.pad_value is None):
             return None
         elif (masked := self.real_positions(inputs)) is not None:
             real = masked
@@ -131,10 +120,6 @@ class TaskNetwork(Network):
             return ones * size / torch.ones_like(size).mul(main[0].numel()).sqrt()
         own = main.ndim == 3 and (self.mask is not None or self.pad_value is not None or self.input_tap is not None)
         return torch.linalg.vector_norm(single(main), dim=2)[:, : ones.shape[1]] if own else ones
-
-    def sites(self, maps: Activations) -> Activations:
-        """Each site as a row."""
-        return sites_of(self.layout.picked(maps.logits, maps.features), maps)
 
 
 def unpadded(main: Tensor, pad_value: float) -> Tensor:

@@ -56,7 +56,7 @@ class Monitor(VersionedEstimator, BaseEstimator):
         classes = (predictor := Subject("estimator", estimator).predictor).classes
         self.estimator_, self.classes_, self.signals_ = estimator, classes, signal_names(reference, classes)
         self.mark_, self.updated_ = predictor.mark, predictor.correction is not None
-        self.task_ = predictor.network.task
+        self.task_ = predictor.network.task.name
         self._stream = Stream.start(reference, len(predictor.classes))
         return self
 
@@ -137,7 +137,7 @@ class Monitor(VersionedEstimator, BaseEstimator):
             )
         subject = Subject("estimator", self.estimator_)
         for batch in read_batches(subject.estimator, subject.transformed(x)):
-            yield subject.predictor.uncertainty(subject.predictor.outputs(batch), decide=False)
+            yield subject.predictor.uncertainty(subject.predictor.outputs(batch))
 
     def _checked(self, result: Uncertainty) -> Uncertainty:
         origin = origin_of(result)

@@ -4,9 +4,8 @@ import copy
 import warnings
 from typing import Any
 
-from ..fitting.reference import Reference, reference_of
+from ..fitting.reference import Reference, held_columns, reference_of
 from ..inference.reading import predictor_of, read_batches
-from ..inference.space import causes_of
 from ..runtime.arrays import joined
 from .monitor import Monitor, check_settings
 
@@ -16,8 +15,8 @@ CURE = "Pass monitor(reference=rows), with normal traffic that the model was not
 def _measured(estimator: Any, data: Any) -> Reference:
     predictor, parts = predictor_of(estimator), []
     for batch in read_batches(estimator, data, labels=True):
-        parts.append(predictor.held_columns(predictor.outputs(batch), batch.labels.numpy()))
-    return reference_of(joined(parts), causes_of(getattr(predictor.method, "head", None)), validated=True)
+        parts.append(held_columns(predictor.outputs(batch)))
+    return reference_of(joined(parts), predictor.head.cause_names, validated=True)
 
 
 def _kept(estimator: Any) -> Reference:

@@ -13,17 +13,17 @@ from sklearn.frozen import FrozenEstimator
 from ..base import UncertaintyEstimator
 from ..data.rows import Rows
 from ..dirichlet.simplex import dirichlet_noise, sample_log_probs
-from ..fitting.accumulate import SAMPLE_BYTES, SAMPLE_ROWS, Reader
 from ..fitting.context import FitContext, Need
+from ..fitting.read import SAMPLE_BYTES, SAMPLE_ROWS, Reader
+from ..inference.calibration import thresholded
 from ..inference.predictor import Predictor
 from ..inference.reading import one_class_predictor, predictor_of, read_batches
+from ..inference.update import News, taught
 from ..results import Uncertainty
 from ..runtime.arguments import check_count
-from ..runtime.arrays import Arrays
 from ..runtime.generators import isolated, resolve_seed
 from ..runtime.precision import full_precision
 from ..teachers.fitting import check_teacher, fit_teacher, is_ready, teacher_needs
-from ..updating.update import News, taught
 from .flow import FlowHead, fit_flow
 
 LEARNING_RATE = 2e-4
@@ -40,17 +40,15 @@ class DirichletEstimator(UncertaintyEstimator):
         After `refine_with_flow`: the held-out log-likelihood gained per teacher sample. 0 means no flow is in use.
     """
 
-    def _solve_and_calibrate(self, context: FitContext) -> Arrays:
-        held = super()._solve_and_calibrate(context)
-        if context.network.task is not None:  # no flow will need the rows
-            return held
-        row_bytes = sum(group.nbytes for group in context.rows.groups) / len(context.rows)
-        self._memory = context.rows.sample(min(SAMPLE_ROWS, max(256, int(SAMPLE_BYTES / row_bytes)))), context.held
-        return held
+    def _finish(self, context: FitContext) -> None:
+        if context.network.task.single:  # keep rows for a later flow
+            row_bytes = sum(group.nbytes for group in context.rows.groups) / len(context.rows)
+            count = min(SAMPLE_ROWS, max(256, int(SAMPLE_BYTES / row_bytes)))
+            self._memory = context.rows.sample(count), context.held
 
     @property
     def _flow_head(self) -> FlowHead | None:
-        head = predictor_of(self).method.head
+        head = predictor_of(self).head
         return head if isinstance(head, FlowHead) else None
 
     @property
@@ -165,7 +163,7 @@ class DirichletEstimator(UncertaintyEstimator):
             )
         refined = plain.replaced(method=method.replaced(head=head.requires_grad_(False).eval()))
         refined = refined if self.flow_gain_ > 0 else plain
-        self.predictor_ = refined.thresholded(context.held_out, plain.false_alarm_rate)[0]
+        self.predictor_ = thresholded(refined, context.held_out, plain.false_alarm_rate)
 
     def sample_probs(self, x: Any, n_samples: int = 100) -> np.ndarray:
         """Class probabilities drawn from each row's distribution, flow included.

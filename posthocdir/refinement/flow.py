@@ -17,9 +17,8 @@ from ..fitting.perturbations import perturbed_rows
 from ..fitting.training import Schedule, mean_loss, train
 from ..inference.sampling import query
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import Head, NetworkWithHead, Outputs
 from ..runtime import draws
-from ..runtime.fitted import FittedModule
 from ..runtime.progress import progress
 from .simplex_flow import SimplexFlow
 
@@ -39,14 +38,14 @@ def _top_first(alpha: Tensor) -> Tensor:
     return (torch.arange(classes, device=alpha.device) + alpha.argmax(1, keepdim=True)) % classes
 
 
-class FlowHead(FittedModule):
+class FlowHead(Head):
     """A Dirichlet head, refined.
 
     Means and mutual information come from fixed draws, with the Dirichlet's exact values as a control variate: each
     is the exact value times the ratio of the estimates with and without the flow. "alpha" stays the Dirichlet's.
     """
 
-    base: nn.Module
+    base: Head
     flow: SimplexFlow
     noise: Tensor
 
@@ -54,8 +53,21 @@ class FlowHead(FittedModule):
         return self.refine(self.base(seen))
 
     def calibrated(self, held_out: HeldOut, false_alarm_rate: float) -> "FlowHead":
-        calibrate = getattr(self.base, "calibrated", None)
-        return self.replaced(base=calibrate(held_out, false_alarm_rate)) if calibrate else self
+        return self.replaced(base=self.base.calibrated(held_out, false_alarm_rate))
+
+    def coordinates(self, seen: Activations) -> Tensor:
+        return self.base.coordinates(seen)
+
+    @property
+    def frozen(self) -> bool:
+        return self.base.frozen
+
+    @property
+    def cause_names(self) -> list[str]:
+        return self.base.cause_names
+
+    def explain(self, seen: Activations) -> Outputs:
+        return self.base.explain(seen)
 
     def draw(self, alpha: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities drawn from the Dirichlet, and the same carried through the flow."""

@@ -7,7 +7,7 @@ from ..evaluation.bootstrap import FEWEST_RESAMPLES
 from ..evaluation.measures import MEASURES
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.generators import isolated, resolve_seed
-from ..tasks.catalogue import refuse_for
+from ..tasks.task import refuse_for
 from .places.report import TaskReport
 from .places.survey import survey_places
 from .report import TITLE, Report
@@ -99,8 +99,8 @@ def compare(
     check_choice(error_measure, "error_measure", MEASURES)
     check_count(shift_rows, "shift_rows")
     check_count(n_resamples, "n_resamples", FEWEST_RESAMPLES if n_resamples else 0)
-    seed, task = resolve_seed(random_state), subjects[0].predictor.network.task
-    if any(subject.predictor.network.task != task for subject in subjects):
+    seed, task = resolve_seed(random_state), subjects[0].predictor.network.task.name
+    if any(subject.predictor.network.task.name != task for subject in subjects):
         raise ValueError("The estimators were fitted with different values of task=. Make a report for each.")
     if task is not None:
         if shifts is not None or neighbours is not None:

@@ -38,7 +38,7 @@ class Gallery:
         self.kept[name] = sorted([*self.kept.get(name, ()), *new], key=lambda row: -row.score)[:SHOWN]
 
     def _coordinates(self, chunk: Chunk) -> Tensor:
-        return torch.cat([self.subject.predictor.coordinates(batch) for batch in self.subject.batches(chunk.rows)])
+        return torch.cat([self.subject.predictor.place(batch) for batch in self.subject.batches(chunk.rows)])
 
     def likenesses(self, familiar: Iterable[Chunk], are_test_rows: bool, reference: Any) -> list[Likeness]:
         """Images are shown in the range of `reference`. A test row is not its own neighbour."""

@@ -40,9 +40,22 @@ def joined(parts: list[Arrays]) -> Arrays:
     return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def spread_over(mask: Any, values: Any) -> Any:
+    """A mask of positions, with an axis of length 1 for each further one that `values` has."""
+    return mask.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim))
+
+
 def row_means(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Over each row's real places, and 0 where it has none."""
+    """Over each row's real positions, and 0 where it has none."""
     axes = tuple(range(1, values.ndim))
     if mask is None:
         return values.mean(axes, np.float64)
+    mask = np.broadcast_to(spread_over(mask, values), values.shape)
     return np.where(mask, values, 0).sum(axes, np.float64) / np.maximum(mask.sum(axes), 1)
+
+
+def float32_floor(value: Any) -> np.ndarray:
+    """The largest float32 that is at most `value`, so that ``x <= value`` is decided exactly in float32."""
+    with np.errstate(over="ignore"):
+        nearest = np.asarray(value, np.float32)
+    return np.where(nearest > np.asarray(value, np.float64), np.nextafter(nearest, np.float32(-np.inf)), nearest)

@@ -30,7 +30,8 @@ class FittedModule(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         own = [name for name, kind in inspect.get_annotations(cls).items() if "ClassVar" not in str(kind)]
-        cls.declared = tuple(dict.fromkeys([*cls.declared, *own]))
+        inherited = [name for base in cls.__bases__ for name in getattr(base, "declared", ())]
+        cls.declared = tuple(dict.fromkeys([*inherited, *own]))
 
     def __init__(self, **fields: Any) -> None:
         super().__init__()

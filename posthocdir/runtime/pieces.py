@@ -1,4 +1,4 @@
-"""Work on many sites or positions a piece at a time, so that its temporaries stay in the cache."""
+"""Work on many positions a piece at a time, so that its temporaries stay in the cache."""
 
 from collections.abc import Callable
 from itertools import product
@@ -10,7 +10,7 @@ from torch import Tensor
 PIECE_VALUES = 2**17
 
 
-def by_position(work: Callable[..., dict[str, Tensor]], *maps: Tensor) -> dict[str, Tensor]:
+def in_tiles(work: Callable[..., dict[str, Tensor]], *maps: Tensor) -> dict[str, Tensor]:
     """``work(*maps)``, for maps shaped (rows, channels, *positions) and work that treats each position alone."""
     rows, channels, *grid = maps[0].shape
     if torch.compiler.is_compiling() or not maps[0].is_cpu or maps[0].numel() <= PIECE_VALUES or len(grid) < 2:
@@ -27,10 +27,10 @@ def by_position(work: Callable[..., dict[str, Tensor]], *maps: Tensor) -> dict[s
     return whole
 
 
-def by_site(work: Callable[[slice], dict[str, Tensor]], count: int, size: int) -> dict[str, Tensor]:
-    """What `work` gives for all of `count` sites, joined from slices of about `size`."""
+def in_slices(work: Callable[[slice | None], dict[str, Tensor]], count: int, size: int) -> dict[str, Tensor]:
+    """What `work` gives for all of `count` positions, joined from slices of about `size`. None stands for all."""
     if torch.compiler.is_compiling() or count <= size:
-        return work(slice(None))
+        return work(None)
     size = -(-count // -(-count // size))
     parts = [work(slice(start, start + size)) for start in range(0, count, size)]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 CLASSES: dict[str, type] = {}  # the only ones that a file can name; `loading` fills it
 NAMES: dict[type, str] = {}

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.batch import Batch, rows_per_batch
 from ..data.rows import Rows
 from ..data.stream import Stream
-from ..fitting.accumulate import MAX_TRAINING_BYTES
 from ..fitting.context import FitContext
+from ..fitting.read import MAX_TRAINING_BYTES
 from ..runtime.progress import progress
 from ..tasks.one_class import UNLABELLED
 from .views import Moves, views

@@ -16,8 +16,7 @@ from ..fitting.copies import Copies, perturbed_copies
 from ..fitting.extremes import extreme_rows
 from ..fitting.temperature import softmax_temperature
 from ..models.activations import Activations
-from ..models.headed import Outputs
-from ..runtime.fitted import FittedModule
+from ..models.headed import Head, Outputs
 from ..runtime.generators import draw_seed, isolated
 from ..support.discount import Discount, Support
 from ..support.training_rows import fit_support
@@ -39,7 +38,7 @@ class Doubt(NamedTuple):
     z: Tensor  # (rows, causes), in deviations where there is a discount. With no floor, so a monitor sees all
 
 
-class DirichletHead(FittedModule):
+class DirichletHead(Head):
     student: nn.Module  # from Activations to the ln e that imitates the teacher, shaped (rows, 1)
     support: Support | None
     discount: Discount | None

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from ..data.batch import Batch
 from ..data.rows import Rows
 from ..fitting.perturbations import perturbed_rows
+from ..fitting.positions import sampled_positions, small_batches
 from ..fitting.training import Schedule, train
+from ..inference.sampling import SampledHead, flat_samples, own_predictor, query, summarise_draws
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead
 from ..models.network import Network
 from ..runtime import draws
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.fitted import FittedModule
 from ..runtime.progress import progress
-from ..teachers.laplace.kronecker import KroneckerHead
 from .protocol import Lessons
 from .targets import LOSSES, lesson, matching_log_evidence, regulariser
 
@@ -28,6 +28,7 @@ MAX_VALUES = 2**20  # rows × classes, or rows × features / 16
 FEWEST_ROWS = 512
 PAIRS = 32  # of a Gaussian teacher's draws, enough for a target that is averaged over many rows
 STEPS = 200
+QUERIED_POSITIONS = 64  # of each row, for a teacher that has to run the model
 
 
 class EvidenceNetwork(FittedModule):
@@ -81,10 +82,12 @@ def fit_evidence(seen: Activations, target: Tensor, loss: str, schedule: Schedul
     )
 
 
-def _reads_last_features(teacher: Any, network: Network) -> bool:
-    """Whether the teacher can be queried on `network`'s activations alone."""
-    method = getattr(getattr(teacher, "predictor_", None), "method", None)
-    return isinstance(method, NetworkWithHead) and method.network is network
+def _last_layer_head(teacher: Any, network: Network) -> SampledHead | None:
+    """The teacher's head, if it can be queried on `network`'s activations alone."""
+    predictor = own_predictor(teacher)
+    if predictor is None or predictor.observed is not network or not isinstance(predictor.head, SampledHead):
+        return None
+    return predictor.head
 
 
 def kept_rows(sample: Activations, count: int, mixed: bool) -> Activations:
@@ -98,13 +101,33 @@ def kept_rows(sample: Activations, count: int, mixed: bool) -> Activations:
     return Activations.join([rows, first._replace(logits=logits, features=features)])
 
 
+def _information(network: Network, samples: Tensor) -> Tensor:
+    """The mutual information of logits shaped (positions, samples, outputs), as a column on the CPU."""
+    likelihood = network.task.likelihood
+    return likelihood.per_position(summarise_draws(samples, likelihood)["epistemic"]).cpu()[:, None]
+
+
 @torch.no_grad()
-def _kept_targets(teacher: Any, network: Network, seen: Activations, loss: str) -> Tensor:
-    head = teacher.predictor_.method.head
-    if loss != "mutual_information" or not isinstance(head, KroneckerHead):
+def _kept_targets(teacher: Any, head: SampledHead, network: Network, seen: Activations, loss: str) -> Tensor:
+    if loss != "mutual_information":
         return lesson(teacher, network, Batch(seen.columns()), seen, loss)["target"]
     head = head.thinned(PAIRS)
-    return torch.cat([head(part)["epistemic"] for part in seen.chunks(network.device)]).cpu()[:, None]
+    return torch.cat([_information(network, head.sample_logits(part)) for part in seen.chunks(network.device)])
+
+
+def _queried(teacher: Any, network: Network, batch: Batch, loss: str, most: int) -> tuple[Activations, Tensor]:
+    """At most `most` positions of each row, and the teacher's targets there."""
+    layout, maps = network.task.layout, network.observe([batch])
+    positions = sampled_positions(network, batch, maps, draws.rand(len(batch), dtype=torch.float64), most)
+    if loss != "mutual_information":
+        targets = lesson(teacher, network, batch, maps, loss)["target"]
+    else:
+        answers = query(teacher, network, batch, maps)
+        picked = (
+            layout.picked(logits.flatten(1, 2), maps.features).unflatten(1, logits.shape[1:3]) for logits in answers
+        )
+        targets = torch.cat([_information(network, flat_samples(logits, layout)) for logits in picked])
+    return Activations.from_columns(positions.inputs)._replace(layers=()), targets[positions.extra["index"]]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -147,19 +170,27 @@ class HeadStudent(BaseEstimator):
             The trained head, as `Student` describes.
         """
         context, teacher, network = lessons.context, lessons.teacher, lessons.context.network
-        # Each set is at most half a pass over the data, unless that is too few rows to learn from
+        # Each set is at most half a pass over the data, unless that is too few positions to learn from
+        each = (
+            min(max(len(context.held_out.positions) // len(context.held), 1), QUERIED_POSITIONS)
+            if network.task.layout.has_positions
+            else 1
+        )
         affordable = MAX_VALUES // max(network.n_classes, network.n_features // 16)
-        count = min(self.max_rows, max(min(len(context.rows) // 2, affordable), FEWEST_ROWS))
-        sets, seen, targets = [context.transfer.sample(self.max_rows)], [], []
-        if _reads_last_features(teacher, network):
-            seen.append(kept_rows(context.summary.sample, count, self.perturb))
-            targets.append(_kept_targets(teacher, network, seen[0], self.loss))
+        count = min(self.max_rows, max(min(each * len(context.rows) // 2, affordable), FEWEST_ROWS))
+        rows = -(-count // each)
+        sets, parts = [context.transfer.sample(self.max_rows // each)], []
+        if (head := _last_layer_head(teacher, network)) is not None:
+            seen = kept_rows(context.summary.sample, count, self.perturb)
+            parts.append((seen, _kept_targets(teacher, head, network, seen, self.loss)))
         else:
-            sets += [context.rows.sample(count), perturbed_rows(context.rows, network, count * self.perturb)]
-        for batch in progress([batch for rows in sets for batch in rows], "Querying the teacher", context.verbose):
-            seen.append(network.observe([batch])._replace(layers=()))
-            targets.append(lesson(teacher, network, batch, seen[-1], self.loss)["target"])
-        return fit_evidence(Activations.join(seen), torch.cat(targets), self.loss, self._schedule)
+            sets += [context.rows.sample(rows), perturbed_rows(context.rows, network, rows * self.perturb)]
+        batches = [batch for some in sets for batch in small_batches(network, some)]
+        most = max(each, count // min(rows, len(context.rows)))
+        for batch in progress(batches, "Querying the teacher", context.verbose):
+            parts.append(_queried(teacher, network, batch, self.loss, most))
+        found, targets = zip(*parts, strict=True)
+        return fit_evidence(Activations.join(found), torch.cat(targets), self.loss, self._schedule)
 
     @property
     def _schedule(self) -> Schedule:

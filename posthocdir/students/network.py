@@ -17,10 +17,9 @@ from ..fitting.temperature import softmax_temperature
 from ..fitting.training import Loss, Schedule, mean_loss, train
 from ..inference.sampling import query
 from ..models.activations import Activations
-from ..models.headed import NetworkWithHead, Outputs
+from ..models.headed import Head, NetworkWithHead, Outputs
 from ..models.network import Network
 from ..runtime.arguments import check_choice, check_count, check_positive
-from ..runtime.fitted import FittedModule
 from ..teachers.weights import working_copy
 from .course import Course
 from .head import HeadStudent, fit_evidence
@@ -37,7 +36,7 @@ EVEN_RHO = 25.0  # at which the teacher's mean counts as much as a row's label
 EPOCHS = 4
 
 
-class ExponentialHead(FittedModule):
+class ExponentialHead(Head):
     """α = exp(logits), after a learnt scale and level, which a last layer could absorb.
 
     Training with a softmax never set the logits' level, so they are centred first.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..dirichlet.measures import summarise_samples
-from ..fitting.accumulate import SAMPLE_ROWS
 from ..fitting.context import FitContext
+from ..fitting.read import SAMPLE_ROWS
 from ..inference.sampling import query
 from .targets import matching_log_evidence
 

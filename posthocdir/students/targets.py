@@ -16,7 +16,7 @@ from ..dirichlet.losses import (
     proxy_concentration,
 )
 from ..dirichlet.measures import epistemic_with_prior, summarise_samples
-from ..inference.sampling import query
+from ..inference.sampling import own_predictor, query
 from ..models.activations import Activations
 from ..models.network import Network
 from ..runtime.precision import like, wide
@@ -33,8 +33,8 @@ def lesson(
     teacher: Any, network: Network, batch: Batch, seen: Activations | None, loss: str, expectation: str = "auto"
 ) -> dict[str, Tensor]:
     """The teacher's "mean" probabilities on each row, and the "target" of `loss`."""
-    predictor: Any = getattr(teacher, "predictor_", None)
-    head = getattr(getattr(predictor, "method", None), "head", None)
+    predictor: Any = own_predictor(teacher)
+    head: Any = None if predictor is None else predictor.head
     gaussian = isinstance(head, KroneckerHead) and predictor.network is network
     gaussian &= loss == "likelihood" and expectation != "sampled"
     if gaussian and seen is None:

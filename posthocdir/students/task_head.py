@@ -11,19 +11,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..dirichlet.maps import entropy_map, first_zero, summarise_map
+from ..fitting.context import HeldOut
 from ..fitting.extremes import extreme_rows
 from ..fitting.label_scaling import label_scaling
-from ..fitting.sites import HeldSites
 from ..fitting.temperature import softmax_temperature
-from ..inference.spreading import over_sites
 from ..models.activations import Activations
-from ..models.headed import Outputs
-from ..models.maps import unlisted
-from ..models.task_network import TaskNetwork
-from ..runtime.fitted import FittedModule
-from ..runtime.pieces import by_position
+from ..models.headed import Outputs, PositionHead
 from ..support.discount import Discount, Support
 from ..support.task_weights import task_discount
+from ..tasks.likelihoods import Categorical
 from .dirichlet_head import GAINS, MAX_LEVEL, DirichletHead
 from .evidence import ambiguity, plain_doubt
 
@@ -34,7 +30,7 @@ SHARPER = 0.95  # of the NLL, which a temperature under 1 must reach to be taken
 DETAIL = 0.5  # the share of an image's logit size that is read at each pixel, and not at its site
 
 
-class TaskHead(FittedModule):
+class TaskHead(PositionHead):
     sites: DirichletHead  # the student and the support, uncalibrated
     discount: Discount | None
     slopes: Tensor | None  # of each label's logit, after the temperature
@@ -64,7 +60,9 @@ class TaskHead(FittedModule):
         return (top - logits.mean(1, keepdim=True)).clamp_max(self.widest_margin)
 
     def _scaled(self, logits: Tensor) -> Tensor:
-        return logits if self.slopes is None else self.slopes * logits + self.temperature * self.offsets  # type: ignore[operator]
+        if self.slopes is None or self.offsets is None:
+            return logits
+        return (self.slopes * logits.movedim(1, -1) + self.temperature * self.offsets).movedim(-1, 1)
 
     def _evidence(self, doubt: Tensor) -> Tensor:
         wanted = (self.level - self.gain * doubt).clamp_max(self.sites.max_log_evidence)
@@ -83,42 +81,61 @@ class TaskHead(FittedModule):
             factor = ambiguity(evidence, weights / mass, prior)
             evidence = plain * (factor if doubt.shape[2:] == factor.shape[2:] else factor.mean(2, keepdim=True))
         alpha = weights.mul_(evidence / mass).add_(prior / choices.shape[1])
-        return {"label": label, **summarise_map(alpha), "doubt": doubt[:, 0]}
+        return {"label": label, **summarise_map(alpha), "score": doubt[:, 0]}
 
-    def over_maps(self, network: TaskNetwork, maps: Activations) -> Outputs:
-        """As `inference.spreading` describes, with each row's mean "causes"."""
-        layout, likelihood, sites, support = network.layout, network.likelihood, network.sites(maps), self.sites.support
-        found = over_sites(self._read, sites, SITE_VALUES // max(len(support.prototypes.points) if support else 0, 128))
+    def positions_at_once(self, outputs: int) -> int:
+        support = self.sites.support
+        return SITE_VALUES // max(len(support.prototypes.points) if support else 0, 128)
+
+    def measure(self, seen: Activations, likelihood: Categorical) -> Outputs:
+        found = self._read(seen)
         doubt = found["doubt"][:, None]
         if self.detail:
-            doubt = doubt + self.detail * self._margin(sites.logits, sites.logits.amax(1, keepdim=True))
-        doubt, z = layout.resized(unlisted(doubt, maps.features), maps.logits), unlisted(found["z"], maps.features)
-        if not likelihood.shared:
-            return by_position(self._places, maps.logits, doubt) | {"z": z}
-        outputs = self._places(likelihood.choices(self._scaled(maps.logits)), doubt[..., None])
-        return outputs | {"label": (maps.logits > 0).long(), "doubt": doubt[:, 0], "z": z}
+            doubt = doubt + self.detail * self._margin(seen.logits, seen.logits.amax(1, keepdim=True))
+        return {"doubt": doubt, "causes": found["z"]}
 
-    def calibrated(self, held_out: HeldSites, false_alarm_rate: float) -> "TaskHead":
+    def predict(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Outputs:
+        doubt = measured["doubt"]
+        if not likelihood.independent:
+            return self._places(logits, doubt)
+        outputs = self._places(likelihood.choices(self._scaled(logits)), doubt[:, :, None])
+        return outputs | {"label": (logits > 0).long(), "score": doubt[:, 0]}
+
+    def coordinates(self, seen: Activations) -> Tensor:
+        return self.sites.coordinates(seen)
+
+    def explain(self, seen: Activations) -> Outputs:
+        found, discount = self._read(seen), self.discount
+        if discount is None:
+            return {"teacher": found["doubt"]}
+        parts = discount.explain(found["z"].clamp_min(discount.lowest), seen.logits.argmax(1), self.cause_names)
+        return {name: self.gain * part for name, part in parts.items()}
+
+    def calibrated(self, held_out: HeldOut, false_alarm_rate: float) -> "TaskHead":
         """With its discount, its level of evidence and its temperatures set on a sample of these rows' sites."""
-        network, likelihood = held_out.network, held_out.network.likelihood
+        network, likelihood = held_out.network, held_out.network.task.likelihood
         ordinary, labels = ~extreme_rows(held_out.activations), held_out.calibration_labels
         seen, head = held_out.activations.take(ordinary), task_head(self.sites.cpu())
-        measures = over_sites(lambda part: {"z": head.sites.measures(part)}, seen, 2048)["z"]
+        measures = seen.in_slices(lambda part: {"z": head.sites.measures(part)}, 2048)["z"]
         choices, prior = likelihood.choices(seen.logits, -1).flatten(0, -2), head.sites.prior
         # The student's measure is the teacher's mutual information over that of a plain choice among all outputs
         level = math.log(plain_doubt(choices.shape[1], prior) / plain_doubt(network.n_classes, prior))
         head = head.replaced(level=level, knee=0.0, tail=1.0)
         if (support := head.sites.support) is not None:
-            discount = task_discount(network.task, support, measures)
+            discount = task_discount(network.task.name, support, measures)
             gain = float(measures[:, 0].std(correction=0).clamp(*GAINS))
             middle = float(discount.parts(discount.standardised(measures)).sum(1).median())
             level += min(-float(measures[:, 0].median()), MAX_LEVEL) + gain * middle
             head = head.replaced(discount=discount, gain=gain, level=level, tail=TaskHead.tail)
-            head = head.replaced(**_detail(discount, support)) if network.stride else head
-        doubt = over_sites(head._read, seen, 2048)["doubt"]
+            head = (
+                head.replaced(**_detail(discount, support))
+                if network.task.name == "pixels" and not likelihood.independent
+                else head
+            )
+        doubt = seen.in_slices(head._read, 2048)["doubt"]
         if labels is not None:
-            head = head.replaced(temperature=_temperature(choices, labels[ordinary].flatten(), likelihood.shared))
-            if likelihood.shared:
+            head = head.replaced(temperature=_temperature(choices, labels[ordinary].flatten(), likelihood.independent))
+            if likelihood.independent:
                 slopes, offsets = label_scaling(seen.logits / head.temperature, labels[ordinary])
                 head = head.replaced(slopes=slopes, offsets=offsets)
         allowed = FLATTENED * float(entropy_map((choices / head.temperature).softmax(1)).mean())

@@ -15,7 +15,7 @@ class Sizes(NamedTuple):
 
 def sizes_for(network: Network) -> Sizes:
     """Smaller beside a small dense network, whose row costs one multiplication for each weight."""
-    if network.task == "pixels":  # an image has thousands of sites to measure
+    if network.task.name == "pixels":  # an image has thousands of sites to measure
         return Sizes(16, 64, 32)
     weights = list(network.model.parameters())
     dense = len(network.input_shape) == 1 and network.float_inputs == [True] and all(w.ndim < 3 for w in weights)

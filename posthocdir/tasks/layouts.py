@@ -1,7 +1,7 @@
 """Where in a row the predictions lie.
 
-Inside the library every map is shaped (rows, channels, *positions). Features are read at sites: the positions
-themselves, or for pixels a grid that may be coarser.
+A map is shaped (rows, channels, *positions). Features are read at the logits' own positions or, for pixels, on a grid
+that may be coarser.
 """
 
 import torch
@@ -14,17 +14,26 @@ MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
 class Row:
-    """The row is its only site."""
+    """The identity layout: a row is its only position."""
 
-    unit = "label"
+    unit = "row"
+    has_positions = False
     void: int | None = None  # a label that is ignored, besides `UNLABELLED`
 
+    def flatten(self, x: Tensor) -> Tensor:
+        """A map as a table, shaped (all rows' positions, channels)."""
+        return x
+
+    def unflatten(self, x: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `flatten`, on the positions of `like`, for values of any shape."""
+        return x
+
     def resized(self, x: Tensor, like: Tensor) -> Tensor:
-        """A map on the positions of `like`, or in a shape that broadcasts to them."""
+        """Values shaped (rows, ..., *positions), on the positions of `like`."""
         return x
 
     def picked(self, x: Tensor, like: Tensor) -> Tensor:
-        """The values of a map at the sites of `like`, each that of one position."""
+        """The values of a map at the positions of `like`, picked and not interpolated."""
         return x
 
     def aligned(self, y: Tensor, logits: Tensor) -> Tensor:
@@ -32,7 +41,21 @@ class Row:
         return y
 
 
-class Sequence(Row):
+class Positions(Row):
+    """Several positions in a row."""
+
+    has_positions = True
+
+    def flatten(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).flatten(0, -2)
+
+    def unflatten(self, x: Tensor, like: Tensor) -> Tensor:
+        axes = like.ndim - 2
+        x = x.reshape(like.shape[0], *like.shape[2:], *x.shape[1:])
+        return x.movedim(tuple(range(1, axes + 1)), tuple(range(-axes, 0)))
+
+
+class Sequence(Positions):
     """Tokens, or the nodes of a graph."""
 
     unit = "token"
@@ -49,14 +72,16 @@ class Sequence(Row):
         return y
 
 
-class Grid(Row):
+class Grid(Positions):
     """Pixels or voxels."""
 
     unit = "pixel"
     void = 255  # a mask of bytes cannot hold `UNLABELLED`
 
     def resized(self, x: Tensor, like: Tensor) -> Tensor:
-        return to_grid(x, like.shape[2:])
+        grid = like.shape[2:]
+        planes = to_grid(x.reshape(x.shape[0], -1, *x.shape[-len(grid) :]), grid)
+        return planes.reshape(*x.shape[: -len(grid)], *grid)
 
     def picked(self, x: Tensor, like: Tensor) -> Tensor:
         return at_centres(x, like.shape[2:])
@@ -76,7 +101,7 @@ class Grid(Row):
 
 
 def at_centres(x: Tensor, grid: torch.Size | list[int]) -> Tensor:
-    """The value nearest to the centre of each cell of `grid`. In memory the channels come last, as sites want them."""
+    """The value nearest to the centre of each cell of `grid`. In memory the channels come last, for `flatten`."""
     if not torch.compiler.is_compiling() and list(x.shape[2:]) == list(grid):
         return x
     index = torch.zeros((), dtype=torch.long, device=x.device)

@@ -1,7 +1,7 @@
 """What a model's outputs stand for: one choice among classes, or a yes or no for each label.
 
-Both become choices, shaped (rows, classes, *places). A label is a place with the classes absent and present, so its
-Beta is a Dirichlet, and one implementation serves both.
+Both become choices among classes. A label is a choice between absent and present, so its Beta is a Dirichlet, and one
+implementation serves both.
 """
 
 from typing import Any
@@ -17,11 +17,20 @@ from .one_class import UNLABELLED, encode_labels
 class Categorical:
     """A softmax over the outputs."""
 
-    shared = False  # whether all places of a row have one unfamiliarity
+    independent = False  # whether each output is a prediction of its own
 
     def choices(self, logits: Tensor, axis: int = 1) -> Tensor:
         """From the model's outputs along `axis` to classes along it."""
         return logits
+
+    def per_position(self, values: Tensor) -> Tensor:
+        """One value for each position, from one for each prediction."""
+        return values
+
+    def fisher_diagonal(self, logits: Tensor) -> Tensor:
+        """Of the Fisher information about each of the logits, shaped (positions, outputs)."""
+        probs = logits.softmax(1)
+        return probs * (1 - probs)
 
     def group(self, logits: Tensor, y: Tensor) -> Tensor:
         """The class whose training rows each one is filed with."""
@@ -51,7 +60,8 @@ class Categorical:
 
     def named(self, index: Any, classes: Any) -> Any:
         """The field ``label``, from class indices."""
-        return classes[index]
+        plain = isinstance(classes, np.ndarray) and classes.dtype == index.dtype and index.ndim > 1
+        return index if plain and (classes == np.arange(len(classes))).all() else classes[index]
 
     def public(self, by_class: Any) -> Any:
         """The fields ``probs`` and ``in_set``, from values with the classes last."""
@@ -61,18 +71,28 @@ class Categorical:
         """The inverse of `public`."""
         return probs
 
+    def owners(self, y: np.ndarray) -> np.ndarray:
+        """The output that each prediction counts toward, for labels arranged as `Uncertainty` is."""
+        return y
+
     def must_cover(self, y: np.ndarray) -> np.ndarray:
-        """The places whose truth a prediction set should hold."""
+        """The predictions whose truth a prediction set should hold."""
         return y != UNLABELLED
 
 
 class Bernoulli(Categorical):
     """A sigmoid on each output."""
 
-    shared = True
+    independent = True
 
     def choices(self, logits: Tensor, axis: int = 1) -> Tensor:
         return torch.stack([torch.zeros_like(logits), logits], axis)
+
+    def per_position(self, values: Tensor) -> Tensor:
+        return values.mean(1)
+
+    def fisher_diagonal(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() * logits.neg().sigmoid()
 
     def group(self, logits: Tensor, y: Tensor) -> Tensor:
         """Its likeliest label, since a row may have none or several."""
@@ -83,7 +103,7 @@ class Bernoulli(Categorical):
             values = as_array(labels.toarray() if hasattr(labels, "toarray") else labels)
         except ValueError:  # lists of names
             values = np.empty(0)
-        if values.shape[1:] != (len(classes),) or values.dtype.kind not in "biuf":
+        if values.shape[1:2] != (len(classes),) or values.dtype.kind not in "biuf":
             raise ValueError(
                 f"task='multilabel' needs a 0 or a 1 for each of the model's labels, shaped (rows, {len(classes)}), "
                 f"and the labels are shaped {values.shape}. scikit-learn's MultiLabelBinarizer makes those. For one "
@@ -105,5 +125,13 @@ class Bernoulli(Categorical):
     def by_class(self, probs: np.ndarray) -> np.ndarray:
         return np.stack([1 - probs, probs], -1)
 
+    def owners(self, y: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(np.arange(y.shape[-1]), y.shape)
+
     def must_cover(self, y: np.ndarray) -> np.ndarray:
         return y == 1
+
+
+def likelihood_of(probs: Any, label: Any) -> Categorical:
+    """That of an answer, by the shapes of its fields."""
+    return Bernoulli() if probs.ndim == label.ndim else Categorical()

@@ -12,7 +12,6 @@ from ..data.batch import Batch
 from ..data.batches import is_one_shot
 from ..data.rows import Rows
 from ..fitting.context import FitContext, Need
-from ..fitting.task_training import train_on_places
 from ..fitting.training import Schedule, train_classifier
 from ..inference.sampling import Members
 from ..models.copies import is_model, private_copy, reinitialise, unwrap
@@ -103,8 +102,7 @@ class Ensemble(ParallelTeacher):
             return Members(networks=[self._given(i, unwrap(member), context) for i, member in enumerate(self.members)])
         runner = self._runner(context)
         if self.train is None:
-            if context.network.task is None or not context.rows.labelled:
-                context = context.only_labelled("Training an Ensemble")
+            context = context.only_labelled("Training an Ensemble")
             schedule = Schedule(self.epochs, self.learning_rate, self.batch_size, min_epochs=10, min_steps=1000)
             task = partial(_train_here, context.network, context.rows, context.held, schedule)
         else:
@@ -124,7 +122,7 @@ class Ensemble(ParallelTeacher):
             return own
         first = next(iter(context.rows))
         try:
-            network = (inspect_model if own.task is None else partial(inspect_task, own.task))(
+            network = (inspect_model if own.task.name is None else partial(inspect_task, own.task.name))(
                 private_copy(member).to(own.device),
                 [Sample(dict(first.inputs), first.y if first.separable else None)],
                 own.signature,
@@ -143,7 +141,7 @@ class Ensemble(ParallelTeacher):
                 f"members[{position}] has {network.n_classes} classes, and the model has {own.n_classes}. "
                 "Pass members that were trained on the same classes, in the same order."
             )
-        if own.task is not None:
+        if own.task.layout.has_positions:
             with torch.no_grad():
                 theirs, ours = (tuple(part(first.inputs).logits.shape[2:]) for part in (network, own))
             if theirs != ours:
@@ -157,7 +155,7 @@ class Ensemble(ParallelTeacher):
 def _train_here(network: Network, rows: Rows, held: Rows, schedule: Schedule, verbose: Verbose) -> Result:
     member = working_copy(network)
     reinitialise(member.model)
-    (train_classifier if network.task is None else train_on_places)(member, rows, held, schedule, verbose)
+    train_classifier(member, rows, held, schedule, verbose)
     return weights_of(member.model)
 
 

@@ -13,7 +13,7 @@ from ..fitting.context import FitContext, Need
 from ..models.copies import is_model
 from ..models.network import Network
 from ..runtime.generators import borrowed, draw_seed, isolated, resolve_seed
-from ..tasks.catalogue import refuse_for
+from ..tasks.task import refuse_for
 from .base import PosteriorEstimator
 from .laplace.estimator import Laplace
 from .protocol import Teacher

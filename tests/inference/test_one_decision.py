@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 import posthocdir
-from posthocdir.evaluation.conformal import nonconformity, nonconformity_in_graph
+from posthocdir.evaluation.conformal import nonconformity
 from posthocdir.evaluation.joint_rule import Traffic, joint_thresholds
 from posthocdir.evaluation.measures import MEASURES
 from posthocdir.methods import Mahalanobis, Softmax
@@ -136,7 +136,10 @@ def test_the_module_decides_as_the_estimator_does(default, digits, measure):
 def test_tied_classes_enter_a_set_in_the_same_order():
     probs = torch.randint(1, 4, (50, 40)).float()
     probs /= probs.sum(1, keepdim=True)
-    np.testing.assert_allclose(nonconformity_in_graph(probs, "adaptive"), nonconformity(probs.numpy(), "adaptive"))
+    before = [
+        [sum(q for j, q in enumerate(row) if (q, -j) > (p, -i)) for i, p in enumerate(row)] for row in probs.tolist()
+    ]
+    np.testing.assert_allclose(nonconformity(probs, "adaptive"), before)
 
 
 def test_onnx_gives_the_decisions_and_the_class_names(decided, digits, tmp_path):

@@ -18,8 +18,8 @@ from torch import nn
 
 import posthocdir
 from posthocdir.fitting.sketch import fit_sketch
+from posthocdir.inference import teaching
 from posthocdir.methods import KNN, Softmax
-from posthocdir.updating import ridge
 
 
 def rows(count, **moved):
@@ -61,9 +61,9 @@ def flagged(uq, x):
 
 def test_left_out_predictions_are_those_of_refitting():
     held, new = (torch.randint(-5, 5, (count, 3)).to(torch.int8) for count in (12, 12))
-    kernel, inside, outside = ridge.fit_kernel(held, held[:0], new, torch.ones(12))
+    kernel, inside, outside = teaching.fit_kernel(held, held[:0], new, torch.ones(12))
     x, y = torch.cat([held, new]).double().numpy(), np.repeat([0, 1], 12)
-    peer = KernelRidge(ridge.RIDGE, kernel="rbf", gamma=1 / kernel.width)
+    peer = KernelRidge(teaching.RIDGE, kernel="rbf", gamma=1 / kernel.width)
     expected = [peer.fit(np.delete(x, i, 0), np.delete(y, i)).predict(x[[i]])[0] for i in range(24)]
     np.testing.assert_allclose(torch.cat([inside, outside]), expected, atol=1e-5)
     np.testing.assert_allclose(kernel(torch.tensor(x).float()), peer.fit(x, y).predict(x), atol=1e-5)

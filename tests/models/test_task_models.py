@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from posthocdir import DirichletDistiller, HeadStudent, Laplace
-from posthocdir.fitting import sites
-from posthocdir.methods import Mahalanobis, Softmax
+from posthocdir.methods import KNN, Mahalanobis, Softmax
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
@@ -185,13 +184,6 @@ def test_the_nodes_of_a_graph_are_positions():
 
 
 def test_fit_keeps_a_bounded_sample_of_positions(monkeypatch):
-    monkeypatch.setattr(sites, "MOST_SITES", 500)
-    counts, summarise = [], sites.SiteContext.summarise
-
-    def spy(context, sample, need):
-        counts.append(sample.reservoir.count)
-        summarise(context, sample, need)
-
-    monkeypatch.setattr(sites.SiteContext, "summarise", spy)
-    Mahalanobis(task="pixels").fit(problem("pixels").model, (scenes(10) for _ in range(20)), validation=scenes(20))
-    assert 500 <= counts[0] <= 625
+    monkeypatch.setattr("posthocdir.fitting.summary.SAMPLE_ROWS", 500)
+    with pytest.raises(ValueError, match="more than the 500 rows in the bank"):
+        KNN(k=501, task="pixels").fit(problem("pixels").model, (scenes(10) for _ in range(20)), validation=scenes(20))

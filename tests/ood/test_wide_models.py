@@ -36,7 +36,7 @@ def test_a_low_rank_distance_is_exact_where_the_other_axes_vary_alike():
 
 @pytest.mark.parametrize(("classes", "features"), [(40, 12), (4, 40)])
 def test_approximate_factors_give_about_the_whole_factors_information(classes, features, monkeypatch):
-    monkeypatch.setattr("posthocdir.fitting.accumulate.CHEAP_SQUARE", 16)
+    monkeypatch.setattr("posthocdir.fitting.read.CHEAP_SQUARE", 16)
     monkeypatch.setattr("posthocdir.teachers.laplace.kronecker.RANK", 8)
     model, rows = nearest_centre(classes, features)
     model.weight.data /= 3

@@ -20,7 +20,7 @@ RECORD = Path(__file__).with_name("schema.txt")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = [
     path
-    for path in sorted([*FIXTURES.glob("format-*.safetensors"), *FIXTURES.glob("format-*/*.safetensors")])
+    for path in sorted([*FIXTURES.glob("format-*.safetensors"), *FIXTURES.glob("*/*.safetensors")])
     if path.stem != "networks"
 ]
 
@@ -55,6 +55,7 @@ def test_a_migrated_file_states_every_field_and_leaves_none_to_a_default(path):
         given = {"model"} if part["class"] in ("network", "task/network") else set()
         assert part["fields"].keys() | given == saved_names(CLASSES[part["class"]]), part["class"]
     root = document["root"]
+    root = root["pipeline"][-1][1] if "pipeline" in root else root
     names = {*root["settings"], *root["state"]} - {"n_features_in_", "feature_names_in_"}
     assert names <= saved_names(CLASSES[root["estimator"]])
 

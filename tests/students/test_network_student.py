@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 from posthocdir import DirichletDistiller, Ensemble, Laplace, NetworkStudent
 from posthocdir.data.batch import Batch
 from posthocdir.data.rows import Rows
-from posthocdir.fitting.muon import Muon, inner_matrices, orthogonalised
+from posthocdir.fitting.optimisers import Muon, inner_matrices, orthogonalised
 from posthocdir.fitting.training import Schedule, train
 from posthocdir.inference.reading import read_batches
 from posthocdir.methods import Softmax
@@ -107,8 +107,8 @@ def test_views_are_fresh_and_the_teacher_sees_each_one(brief):
 
 def test_rows_past_the_limit_are_streamed_without_the_held_out_ones(brief, monkeypatch):
     monkeypatch.setattr("posthocdir.data.stream.BLOCK_BYTES", 4000)
-    monkeypatch.setattr("posthocdir.fitting.accumulate.MAX_TRAINING_BYTES", 8000)
-    monkeypatch.setattr("posthocdir.fitting.accumulate.SAMPLE_ROWS", 300)
+    monkeypatch.setattr("posthocdir.fitting.read.MAX_TRAINING_BYTES", 8000)
+    monkeypatch.setattr("posthocdir.fitting.read.SAMPLE_ROWS", 300)
     x, y = blobs(600)
     batches = list(zip(x.split(50), y.split(50), strict=True))
     rows, held = Spy().fit(batches)._memory

@@ -11,8 +11,7 @@ from torch.nn import functional as F
 
 from posthocdir import DirichletDistiller, Laplace
 from posthocdir.dirichlet.maps import first_zero, summarise_map
-from posthocdir.evaluation.conformal import conformal_quantile
-from posthocdir.evaluation.risk_control import loss_steps, risk_threshold
+from posthocdir.evaluation.conformal import conformal_quantile, thinned
 from posthocdir.fitting.label_scaling import label_scaling
 from posthocdir.fitting.row_score import fit_row_score
 from posthocdir.tasks.layouts import at_centres
@@ -49,11 +48,13 @@ def test_the_risk_threshold_is_the_least_that_meets_the_bound(seed, coverage):
     def bound(level):
         return (sum((row > level).mean() for row in rows) + 1) / (len(rows) + 1)
 
-    assert risk_threshold(rows, coverage) == min(s for s in np.concatenate(rows) if bound(s) <= 1 - coverage + 1e-9)
+    owners = np.repeat(np.arange(20), [*map(len, rows)])
+    found = conformal_quantile(np.concatenate(rows), coverage, owners)
+    assert found == min(s for s in np.concatenate(rows) if bound(s) <= 1 - coverage + 1e-9)
     singles = rng.random(30)
-    assert risk_threshold([*singles[:, None]], coverage) == conformal_quantile(singles, coverage)
+    assert conformal_quantile(singles, coverage) == np.sort(singles)[int(np.ceil(31 * coverage - 1e-7)) - 1]
     scores = rng.random(3000)
-    assert 0 <= (loss_steps(scores) > coverage).mean() - (scores > coverage).mean() + 1e-12 < 2e-3
+    assert 0 <= (scores[thinned(scores, np.zeros(3000))] > coverage).mean() - (scores > coverage).mean() + 1e-12 < 2e-3
 
 
 def test_frequent_labels_get_their_own_scaling_and_rare_ones_the_common_one():

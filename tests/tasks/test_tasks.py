@@ -54,7 +54,10 @@ def own_probs(p, data):
 
 def assert_shapes(p, result, data):
     shape, several = tuple(labels_of(data).shape), p.task == "multilabel"
-    assert result.label.shape == result.total.shape == shape and (result.label.dtype == bool) == several
+    assert (
+        result.label.shape == result.total.shape == result.risk.shape == shape
+        and (result.label.dtype == bool) == several
+    )
     assert result.probs.shape == (shape if several else (*shape, 3))
     assert result.score.shape == result.is_ood.shape == shape[:1] and len(result.to_frame()) == shape[0]
     for values in (result.position_score, result.position_is_ood, result.mask):
@@ -126,7 +129,7 @@ def test_pure_distillation_follows_the_teacher(task):
 @every_task
 def test_files_pickles_and_onnx_give_the_same_answers_at_other_sizes(task, tmp_path):
     runtime, p = pytest.importorskip("onnxruntime"), problem(task)
-    uq = copy.copy(default_for(task)).conformalize(p.draw(50))
+    uq = copy.copy(default_for(task)).conformalize(p.draw(50)).calibrate_abstention(p.draw(50), coverage=0.8)
     data = p.draw(5, *{"pixels": [(24, 12)], "tokens": [(3, 21)], "multilabel": []}[task])
     result = uq.predict_uncertainty(data)
     uq.save(tmp_path / "file")
@@ -140,9 +143,11 @@ def test_files_pickles_and_onnx_give_the_same_answers_at_other_sizes(task, tmp_p
     feed = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs_of(data), strict=True)}
     exported = dict(zip([spec.name for spec in session.get_outputs()], session.run(None, feed), strict=True))
     for outputs in (exported, uq.to_module()(*inputs_of(data))):
-        assert outputs.keys() == {name for name, value in vars(result).items() if isinstance(value, np.ndarray)}
-        for name, values in outputs.items():
-            np.testing.assert_allclose(values, getattr(result, name), 3e-3, 1e-4, err_msg=name)
+        assert outputs.keys() - {"causes"} == {
+            name for name, value in vars(result).items() if isinstance(value, np.ndarray)
+        }
+        for name in outputs.keys() - {"causes"}:
+            np.testing.assert_allclose(outputs[name], getattr(result, name), 3e-3, 1e-4, err_msg=name)
 
 
 @every_task
@@ -256,18 +261,9 @@ def test_everything_else_refuses_by_name():
     for name, estimator in refused.items():
         with pytest.raises(ValueError, match=f"{name}.*not offered for task='multilabel'"):
             p.fit(estimator)
-    calls = {name: (data,) for name in ("explain", "fidelity", "sample_probs", "abstains", "calibrate_abstention")}
-    for name, arguments in (
-        calls | {"refine_with_flow": (), "update": (), "neighbours": (data, data), "select": (data, 2)}
-    ).items():
+    for name, arguments in {"fidelity": (data,), "sample_probs": (data,), "refine_with_flow": ()}.items():
         with pytest.raises(ValueError, match=f"{name} .*task='multilabel'"):
             getattr(uq, name)(*arguments)
-    for name, call in {
-        "shifts=": lambda: uq.report(data, shifts="auto"),
-        "adaptive": lambda: uq.conformalize(data, score="adaptive"),
-    }.items():
-        with pytest.raises(ValueError, match=f"{name}.*task='multilabel'"):
-            call()
     with pytest.raises(ValueError, match="task='pixel'"):
         DirichletDistiller(task="pixel").fit(p.model, data)
     with pytest.raises(ValueError, match="trains none"):

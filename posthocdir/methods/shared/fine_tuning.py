@@ -19,9 +19,8 @@ from ...models.copies import reinitialise
 from ...models.headed import NetworkWithHead
 from ...models.network import Network
 from ...runtime.arguments import check_count, check_positive
-from ...runtime.arrays import Arrays
 from ...runtime.generators import borrowed
-from ...tasks.one_class import UNLABELLED, predicted_index
+from ...tasks.one_class import UNLABELLED
 from .schedule import schedule_of
 from .spectral import SpectralBound
 
@@ -91,6 +90,9 @@ class FineTuned(UncertaintyEstimator):
 
     def _data_needed(self) -> Need:
         return Need.ALL_ROWS
+
+    def _keeps_weights(self) -> bool:
+        return not self.from_scratch
 
     def _check(self, data: Any) -> None:
         super()._check(data)
@@ -167,12 +169,12 @@ class FineTuned(UncertaintyEstimator):
         if bound is not None:
             bound.project(exact=True)
 
-    def _solve_and_calibrate(self, context: FitContext) -> Arrays:
-        held = super()._solve_and_calibrate(context)
+    def _finish(self, context: FitContext) -> None:
+        super()._finish(context)
         if context.held.labelled:
             known = (labels := context.held.labels.numpy()) != UNLABELLED
             before = (context.held_out.activations.logits.argmax(1).numpy() == labels)[known]
-            after = (predicted_index(held) == labels)[known]
+            after = (self.predictor_.collected(context.held, ["label"])["label"] == labels)[known]
             noise = math.sqrt((before != after).sum()) / known.sum()
             if before.mean() - after.mean() > NOTABLE_LOSS + 2 * noise:
                 warnings.warn(
@@ -181,4 +183,3 @@ class FineTuned(UncertaintyEstimator):
                     f"{'' if self.spectral_norm is None else ', or a larger spectral_norm'}.",
                     stacklevel=3,
                 )
-        return held

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 from ...dirichlet.measures import differential_entropy, entropy, summarise
 from ...models.activations import Activations
-from ...models.headed import Outputs
+from ...models.headed import Head, Outputs, PositionHead
 from ...runtime.fitted import FittedModule
+from ...tasks.likelihoods import Categorical
 
 LOG_ALPHA_RANGE = (-20.0, 30.0)
 LOGIT_PRIOR_SCALE = 5.0  # of a Gaussian process, wide enough for probabilities near 0 and 1
@@ -18,8 +19,21 @@ LOGIT_PRIOR_SCALE = 5.0  # of a Gaussian process, wide enough for probabilities 
 def categorical(logits: Tensor, score: Tensor | None = None) -> Outputs:
     """The fields of a method that predicts one distribution over the classes. The default score is its entropy."""
     probs = logits.softmax(1)
-    total = entropy(probs)
+    total = entropy(probs, 1)
     return {"probs": probs, "total": total, "score": total if score is None else score}
+
+
+class DistanceHead(PositionHead):
+    """Keeps the model's probabilities, and scores each position by a distance that its features give."""
+
+    def distance(self, seen: Activations) -> Tensor:
+        raise NotImplementedError
+
+    def measure(self, seen: Activations, likelihood: Categorical) -> Outputs:
+        return {"score": self.distance(seen)}
+
+    def predict(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Outputs:
+        return categorical(likelihood.choices(logits), measured["score"])
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -38,7 +52,7 @@ def bounded_exp(log_values: Tensor, log_range: Sequence[float] = LOG_ALPHA_RANGE
     return (log_values - (log_values.amax(1, keepdim=True) - high).clamp_min(0)).clamp_min(low).exp()
 
 
-class CentredHead(FittedModule):
+class CentredHead(Head):
     """A head that keeps centres of classes or clusters. The centre of a single row is that row."""
 
     single_rows: int = 0
@@ -68,7 +82,7 @@ class FeatureScale(FittedModule):
         return (features - self.mean) / self.radius
 
 
-class ConcentrationHead(FittedModule):
+class ConcentrationHead(Head):
     """A Dirichlet from a classifier: α = prior + exp(s · centred logits + A φ + b).
 
     A softmax fixes logits only up to a shift per row, and a one-logit model has no shift at all, so the level of

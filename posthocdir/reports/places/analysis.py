@@ -55,7 +55,7 @@ def _labelled_block(tally: Tally, unit: str, resampling: dict[str, int]) -> Bloc
     found |= {"flagged": _ratio(rows["flagged"], everyone)} if "flagged" in rows else {}
     if "covered" in rows:  # what risk control bounds is the mean over rows
         found["set_coverage"] = _ratio(rows["covered"] / np.maximum(rows["wanted"], 1), rows["wanted"] > 0)
-        found["set_size"] = _ratio(rows["set_size"], everyone) if tally.likelihood.shared else found["set_size"]
+        found["set_size"] = _ratio(rows["set_size"], everyone) if tally.likelihood.independent else found["set_size"]
     formulas: dict[str, Any] = {name: (metric, (np.arange(tally.count),)) for name, metric in found.items()}
     formulas["aurc"] = metrics.aurc, (sample["doubt"], sample["correct"])
     block = {"rows": tally.count, "places": int(rows["places"].sum()), "unit": unit, **evaluate(formulas)}
@@ -80,7 +80,7 @@ def _per_class(tally: Tally, classes: list) -> list[Block]:
     sums = tally.by_class
     ratios = {name: (name, "places") for name in MEANS if name in sums and name != "set_size"}
     ratios |= {"set_coverage": ("covered", "wanted")} if "covered" in sums else {}
-    if tally.likelihood.shared:
+    if tally.likelihood.independent:
         sums = sums | {"gap": np.abs(tally.gaps).reshape(len(classes), BINS).sum(1)}
         ratios |= {"frequency": ("wanted", "places"), "mean_probability": ("mean_probability", "places")}
         ratios |= {"precision": ("found", "said"), "recall": ("found", "wanted"), "ece": ("gap", "places")}

@@ -10,7 +10,7 @@ import torch
 
 from ...data.batch import Batch
 from ...dirichlet.maps import entropy_map
-from ...evaluation.measures import measure_of, place_measure
+from ...evaluation.measures import measure_of, prediction_measure
 from ...inference.reading import read_batches
 from ...models.headed import NetworkWithHead
 from ...runtime.arrays import Arrays, row_means
@@ -50,12 +50,12 @@ class PlaceStudy:
 def _plain(predictor: Any, batch: Batch, outputs: Arrays) -> Arrays:
     """The unwrapped model's answers."""
     network, shared = predictor.network, isinstance(predictor.method, NetworkWithHead)
-    choices = network.likelihood.choices(
+    choices = network.task.likelihood.choices(
         torch.tensor(outputs["logits"]) if shared else network(batch.inputs).logits.cpu()
     )
     probs = choices.softmax(1)
     own = {
-        "probs": network.likelihood.public(probs.movedim(1, -1)),
+        "probs": network.task.likelihood.public(probs.movedim(1, -1)),
         "label": choices.max(1)[1],
         "total": entropy_map(probs),
     }
@@ -86,16 +86,16 @@ def survey_places(
     records = [PlaceRecord(r.name, *measures, r.threshold, r.targets) for r in described]
     records.append(PlaceRecord(SOFTMAX if first.row_score else "Unwrapped sigmoids", "total", "total"))
     usual = 0.0 if not first.row_score else (math.exp if first.row_score.logarithm else float)(first.row_score.centre)
-    study = PlaceStudy(records, first.classes.tolist(), first.network.layout.unit, (usual, first.position_threshold))
+    study = PlaceStudy(records, first.classes.tolist(), first.network.task.unit, (usual, first.position_threshold))
     sets = {("test", ""): test_data} | {("ood", k): v for k, v in ood.items()}
     for key, data in (sets | {("domains", k): v for k, v in domains.items()}).items():
         tallies = [
-            record.sets.setdefault(key, Tally(first.network.likelihood, len(study.classes))) for record in records
+            record.sets.setdefault(key, Tally(first.network.task.likelihood, len(study.classes))) for record in records
         ]
         for index, batch, outputs in _answers(subjects, data, labels=key[0] != "ood"):
             result = subjects[index].predictor.uncertainty(outputs)
             if error_measure != "score":
-                doubt = place_measure(result, error_measure)
+                doubt = prediction_measure(result, error_measure)
             else:
                 doubt = outputs.get("position_score", np.broadcast_to(result.score[:, None], result.total.shape[:2]))
             tallies[index].add(outputs, measure_of(result, measure), doubt)

@@ -48,9 +48,9 @@ class Tally:
             values["positions_flagged"] = outputs["position_is_ood"][known]
         if "in_set" in outputs:
             sets = outputs["in_set"][known].reshape(len(y), -1)
-            values |= {"set_size": sets.sum(1), "covered": wanted & sets[each, y * (not likelihood.shared)]}
-        values["wanted"], owner = wanted, place[0] if likelihood.shared else y
-        if likelihood.shared:
+            values |= {"set_size": sets.sum(1), "covered": wanted & sets[each, y * (not likelihood.independent)]}
+        values["wanted"], owner = wanted, place[0] if likelihood.independent else y
+        if likelihood.independent:
             values |= {"mean_probability": probs[:, 1], "said": label == 1, "found": wanted & (label == 1)}
             bins = owner * BINS + (probs[:, 1] * BINS).astype(int).clip(max=BINS - 1)
             self.gaps += np.bincount(bins, y - probs[:, 1], len(self.gaps))

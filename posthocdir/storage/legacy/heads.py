@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from ...dirichlet.measures import summarise
 from ...models.activations import Activations
+from ...models.headed import Head
 from ...runtime.fitted import FittedModule
 
 PRIOR = 0.3
@@ -106,13 +107,17 @@ def _concentration(log_evidence: Tensor, probs: Tensor) -> Tensor:
     return log_evidence.exp() * probs + PRIOR / probs.shape[-1]
 
 
-class DirichletHead(FittedModule):
+class DirichletHead(Head):
     """α = 0.3 / K + e · softmax(logits / T), with e the student's less the discount."""
 
     student: EvidenceNetwork
     discount: Discount | None
     levels: Tensor  # (classes, 1): added to ln e, by predicted class
     temperature: float
+
+    @property
+    def frozen(self) -> bool:
+        return True
 
     def causes(self, seen: Activations) -> tuple[Tensor, Tensor]:
         """The predicted class, and the log evidence lost to each cause."""

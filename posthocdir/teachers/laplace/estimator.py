@@ -15,7 +15,7 @@ from ...fitting.summary import check_width
 from ...models.headed import NetworkWithHead
 from ...models.network import Network
 from ...runtime.arguments import check_choice, check_count, check_positive
-from ...tasks.catalogue import refuse_for
+from ...tasks.task import refuse_for
 from ..base import PosteriorEstimator
 from ..last_layer import LastLayer, check_draws, last_layer_size
 from ..weights import Logits, check_copies, working_copy

@@ -116,7 +116,7 @@ def _validated_precision(posterior: Callable[[float], KroneckerHead], least: flo
     follow the model's own probabilities.
     """
     seen, labels = held_out.activations, held_out.calibration_labels
-    choices = partial(held_out.network.likelihood.choices, axis=-1)
+    choices = partial(held_out.network.task.likelihood.choices, axis=-1)
     temperature = softmax_temperature(choices(seen.logits).flatten(0, -2), None if labels is None else labels.flatten())
     rows = draws.randperm(len(seen.logits))[: min(JUDGING_ROWS, max(JUDGING_VALUES // seen.logits.shape[1], 64))]
     seen = seen._replace(layers=()).take(rows)

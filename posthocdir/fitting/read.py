@@ -1,6 +1,7 @@
 """The first step of `fit`: its arguments, read once into a `FitContext`."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ from ..data.duplicates import first_of_each, keyed
 from ..data.rows import Reservoir, Rows
 from ..data.signature import Signature, Unpack
 from ..data.tables import Table
+from ..data.task_signature import TaskSignature
 from ..data.values import is_array, row_count
+from ..models.activations import Activations
 from ..models.calling import private_inputs
 from ..models.copies import is_model, not_a_model, private_copy, unwrap
 from ..models.discovery import inspect_model
@@ -30,10 +33,12 @@ from ..models.fingerprint import fingerprint
 from ..models.network import Network
 from ..models.probe import FAILURES, Sample
 from ..models.table_network import table_network
+from ..models.task_discovery import inspect_task
 from ..runtime.generators import borrowed
 from ..runtime.progress import progress
 from ..tasks.one_class import NO_REGRESSION, UNLABELLED, check_classes, encode_labels
 from .context import FitContext, Need
+from .positions import no_positions_error, sampled_positions, small_batches, with_markers
 from .summary import CHEAP_SQUARE, MAX_SQUARE, Summary
 from .training import Schedule, train_classifier
 
@@ -42,6 +47,9 @@ SAMPLE_BYTES = 2**28
 HELD_LOGITS = 2**25  # rows × classes
 MAX_TRAINING_BYTES = 2**32
 INSPECTED_ROWS, INSPECTED_BATCHES = 64, 16
+# Rows with positions are large and each is many examples, so fewer are kept whole: this many, however large they are
+FEWEST_LARGE_ROWS, FEWEST_LARGE_HELD = 8, 40
+LARGE_ROW_BYTES = 2**25  # of those that only a teacher is queried on
 MIN_HELD = 60  # held back if the data can spare them, since a 5% threshold needs at least 19
 
 
@@ -50,9 +58,11 @@ class Reader:
     """Builds a `FitContext` from an estimator's settings."""
 
     settings: Any
+    reads_layers: bool = False  # whether the method reads inner layers at each position, which takes a coarser grid
 
-    signature_type = Signature
-    context_type = FitContext
+    @property
+    def signature_type(self) -> type[Signature]:
+        return Signature if self.settings.task is None else TaskSignature
 
     def open(self, model: Any, data: Any, y: Any, validation: Any) -> tuple[FitContext, Iterator[Batch], Any]:
         """A context with no rows yet, the training batches and the validation data, for either form of `fit`."""
@@ -60,6 +70,8 @@ class Reader:
         if is_model(model):
             data = checked_columns(settings, data if y is None else (data, y), reset=True)
             return *self.wrap(model, data), validation
+        if settings.task is not None:
+            raise ValueError(f"task={settings.task!r} wraps a trained model, and trains none. Call fit(model, data).")
         if y is None and isinstance(data, tuple) and len(data) == 2 and is_array(data[0]):
             data, y = data
         if y is None:
@@ -107,7 +119,7 @@ class Reader:
             origin=origin,
             fingerprint=fingerprint(module) if origin == "given" else "",
         )
-        context = self.context_type(network, check_classes(names, network.n_classes), settings.verbose, data, limit)
+        context = FitContext(network, check_classes(names, network.n_classes), settings.verbose, data, limit)
 
         def reread() -> Iterator[Batch]:
             again = raw_batches(data, signature, signature.required, batched=batched)
@@ -118,7 +130,10 @@ class Reader:
         return context, as_batches(network, chain(first, samples), context.classes, given.as_given)
 
     def inspect(self, module: nn.Module, *arguments: Any, **settings: Any) -> Network:
-        return inspect_model(module, *arguments, **settings)
+        if self.settings.task is None:
+            return inspect_model(module, *arguments, **settings)
+        settings |= {} if self.reads_layers else {"support_layers": ()}
+        return inspect_task(self.settings.task, module, *arguments, coarse=self.reads_layers, **settings)
 
     def train_on_table(self, factory: Any, x: Any, y: Any, validation: Any) -> tuple[FitContext, Iterator[Batch], Any]:
         """Train a new network on (x, y). Returns its context, the rows it was trained on, and ones that it was not."""
@@ -161,9 +176,10 @@ class Reader:
 
     def sample(self, context: FitContext, data: Any, labels: bool = True) -> Rows:
         """A bounded random sample of `data`."""
-        most, classes = min(SAMPLE_ROWS, HELD_LOGITS // context.network.n_classes), context.classes if labels else None
-        reservoir = Reservoir(most, SAMPLE_BYTES)
-        for batch in checked(feed(context.network, self.settings, data, classes, context.limit)):
+        network = context.network
+        reservoir = _reservoir(network, min(SAMPLE_ROWS, HELD_LOGITS // network.n_classes), held=labels)
+        batches = feed(network, self.settings, data, context.classes if labels else None, context.limit)
+        for batch in small_batches(network, checked(batches)):
             reservoir.add(batch)
         return reservoir.rows()
 
@@ -171,43 +187,52 @@ class Reader:
         self, context: FitContext, batches: Iterator[Batch], validation: Any, transfer: Any, need: Need
     ) -> FitContext:
         """Fill `context` in one pass."""
-        context.validated = validation is not None
+        network, context.validated = context.network, validation is not None
         if validation is not None:
             context.held = self.sample(context, validation)
         if transfer is not None:
             context.transfer = self.sample(context, transfer, labels=False)
         widest = {Need.SUMMARY: CHEAP_SQUARE, Need.SQUARES: MAX_SQUARE}.get(need)
-        summary = None if widest is None else Summary(context.network, widest)
-        reread = context.reread if need is Need.PASSES else None
-        keeps_all = need >= Need.PASSES and not (reread and stream.may_augment(context.data))
-        reservoir, count, size = Reservoir(SAMPLE_ROWS, SAMPLE_BYTES), 0, 0
-        everything: list[Batch] = []
-        for batch, keys in progress(keyed(checked(batches), validation is None), "Reading data", context.verbose):
-            count, size = count + len(batch), size + batch.nbytes
-            expected = size * max(_known_rows(context.data) / count, 1) if keeps_all else 0
-            if keeps_all and reread and expected > stream.BLOCK_BYTES:
-                keeps_all = False
-                while everything:
-                    reservoir.add(everything[-1], everything.pop().extra["key"])
-            if keeps_all:
-                check_size(expected, need)
-                everything.append(batch.map(torch.clone).with_extra(key=keys))  # a loader may reuse its buffers
-            else:
-                reservoir.add(batch, keys)
+        summary = None if widest is None else Summary(network, widest)
+        kept = _KeptRows(context, need)
+        batches, markers = with_markers(network, small_batches(network, checked(batches)))
+
+        def positions(batch: Batch, keys: Tensor, maps: Activations | None = None) -> Batch:
+            maps = network.observe([batch]) if maps is None else maps
+            return sampled_positions(network, batch, maps, keys, markers=markers)
+
+        for batch, keys in progress(keyed(batches, validation is None), "Reading data", context.verbose):
+            kept.add(batch, keys)
             if summary is not None:
-                summary.add(context.network.observe([batch]), batch.y, keys)
-        context.rows = Rows(everything) if keeps_all else reservoir.rows()
+                summary.add_positions(positions(batch, keys))
+        context.rows = kept.rows()
+        leaving = self._hold_back(context, kept.count) if validation is None else Rows()
         if summary is not None:
+            if len(leaving) > len(context.held):  # with copies, which the held-out rows leave out
+                for batch in small_batches(network, leaving):
+                    summary.withdraw(positions(batch, batch.extra["key"]))
+            elif len(leaving):
+                for batch, maps in context.held_out.maps():
+                    summary.withdraw(positions(batch, batch.extra["key"], maps))
+            if not summary.count:
+                raise no_positions_error("training")
             context.summary = summary
-        if validation is None:
-            self._hold_back(context, count, summary)
-        if reread and not keeps_all:
+        if kept.reread is not None and not kept.whole:
             held = context.held if validation is None else Rows()
-            context.stream = stream.Stream(reread, count - len(held), context.rows, held)
+            context.stream = stream.Stream(kept.reread, kept.count - len(held), context.rows, held)
         return context
 
-    def _hold_back(self, context: FitContext, count: int, summary: Summary | None) -> None:
-        """Copies of a row share its key, so all leave the training rows, and one of them is held."""
+    def _hold_back(self, context: FitContext, count: int) -> Rows:
+        """Returns what leaves the training rows. Copies of a row share its key, so all leave and one is held."""
+        if count == 1 and context.network.task.layout.has_positions:
+            warnings.warn(
+                "The data is one row, such as one graph, so the positions that were fitted also set the thresholds, "
+                "and false alarms will run high. Pass validation=: that row again, with labels on its held-out "
+                "positions only.",
+                stacklevel=2,
+            )
+            context.held = context.rows
+            return Rows()
         keys = context.rows.column("key")
         distinct = keys.unique()
         count = count * len(distinct) // len(keys)
@@ -218,9 +243,45 @@ class Reader:
         leaving = context.rows.where(keys <= distinct[wanted - 1])
         context.held = leaving.where(first_of_each(leaving.column("key")))
         context.rows = context.rows.where(keys > distinct[wanted - 1])
-        if summary is not None:
-            copies = len(leaving) > len(context.held)
-            summary.withdraw(leaving, context.network.observe(leaving) if copies else context.held_out.activations)
+        return leaving
+
+
+def _reservoir(network: Network, most: int, held: bool, fewest: int = FEWEST_LARGE_ROWS) -> Reservoir:
+    """For rows that will be `held` out, or for others."""
+    if not network.task.layout.has_positions:
+        return Reservoir(most, SAMPLE_BYTES)
+    if held:
+        return Reservoir(most, SAMPLE_BYTES, FEWEST_LARGE_HELD)
+    return Reservoir(most, LARGE_ROW_BYTES, fewest)
+
+
+class _KeptRows:
+    """The training rows: all of them for a method that trains, unless they can be streamed, and otherwise a sample."""
+
+    def __init__(self, context: FitContext, need: Need) -> None:
+        self.need, self.known_rows = need, _known_rows(context.data)
+        self.reread = context.reread if need is Need.PASSES else None
+        self.whole = need >= Need.PASSES and not (self.reread and stream.may_augment(context.data))
+        fewest = FEWEST_LARGE_ROWS if context.validated else 2 * FEWEST_LARGE_HELD  # half may be held back
+        self.reservoir = _reservoir(context.network, SAMPLE_ROWS, held=False, fewest=fewest)
+        self.everything: list[Batch] = []
+        self.count = self.size = 0
+
+    def add(self, batch: Batch, keys: Tensor) -> None:
+        self.count, self.size = self.count + len(batch), self.size + batch.nbytes
+        expected = self.size * max(self.known_rows / self.count, 1)
+        if self.whole and self.reread and expected > stream.BLOCK_BYTES:
+            self.whole = False
+            while self.everything:
+                self.reservoir.add(self.everything[-1], self.everything.pop().extra["key"])
+        if self.whole:
+            check_size(expected, self.need)
+            self.everything.append(batch.map(torch.clone).with_extra(key=keys))  # a loader may reuse its buffers
+        else:
+            self.reservoir.add(batch, keys)
+
+    def rows(self) -> Rows:
+        return Rows(self.everything) if self.whole else self.reservoir.rows()
 
 
 def _own_copy(model: nn.Module, copy_weights: bool) -> nn.Module:

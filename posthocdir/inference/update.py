@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ..data.rows import Rows
 from ..fitting.context import HeldOut
-from ..fitting.diagnostics import warn_if_too_easy
+from ..fitting.diagnostics import error_count, usual_error, warn_if_too_easy
+from ..fitting.positions import small_batches
 from ..fitting.reference import Reference
 from ..fitting.threshold import alarm_threshold
-from ..inference.correction import Correction, Scale, Taught
-from ..inference.predictor import Predictor
 from ..runtime.arrays import joined
-from ..storage.legacy.heads import DirichletHead as ReleasedHead
-from .familiar import Located, fit_source
-from .outliers import fit_lift
+from .calibration import calibrated, thresholded
+from .correction import Correction, Scale, Taught
+from .predictor import Predictor
+from .teaching import Located, fit_lift, fit_source
 
 MOST_KEPT = 1000  # of the outliers, and of the approved rows: the latest
 MOST_SOURCES = 16
@@ -42,9 +42,9 @@ def check_teachable(predictor: Predictor, with_validation: bool, with_familiar: 
         raise ValueError(f"{MOST_SOURCES} sources are approved already, which is the limit. Fit again, on all of them.")
 
 
-def _scale(scores: Tensor) -> Scale:
-    """Robust, since a log-score can have a long lower tail."""
-    plain = Scale(logarithmic=bool(scores.min() >= 0), centre=0.0, spread=1.0)
+def _scale(scores: Tensor, pooled: bool = False) -> Scale:
+    """Robust, since a log-score can have a long lower tail. Scores `pooled` over positions are logarithms already."""
+    plain = Scale(logarithmic=bool(scores.min() >= 0) and not pooled, centre=0.0, spread=1.0)
     low, centre, high = np.quantile(plain.level(scores).numpy(), [0.1, 0.5, 0.9]).tolist()
     return plain.replaced(centre=centre, spread=max((high - low) / 2.56, 1e-3 * abs(centre), 1e-6))
 
@@ -67,8 +67,9 @@ def _blank(reference: Reference) -> Correction:
 
 
 def _locate(plain: Predictor, scale: Scale, rows: Rows) -> Located:
-    parts, points = zip(*map(plain.located, rows), strict=True)
-    outputs = {name: torch.tensor(values) for name, values in joined(list(parts)).items()}
+    parts, points = zip(*map(plain.located, small_batches(plain.network, rows)), strict=True)
+    kept = joined([{name: part[name] for name in ("score", "causes") if name in part} for part in parts])
+    outputs = {name: torch.tensor(values) for name, values in kept.items()}
     return Located(torch.cat(points), scale.level(outputs["score"]), outputs.get("causes"))
 
 
@@ -90,7 +91,12 @@ def taught(predictor: Predictor, earlier: Correction | None, news: News) -> Pred
     plain, reference, rate = predictor.replaced(correction=None), predictor.reference, predictor.false_alarm_rate
     assert reference is not None
     correction, scores = _blank(reference) if earlier is None else earlier, reference.signals[:, 0].cpu()
-    scale, sketch, sources, known = _scale(scores), correction.sketch, [*correction.sources], correction.taught
+    scale, sketch, sources, known = (
+        _scale(scores, predictor.row_score is not None),
+        correction.sketch,
+        [*correction.sources],
+        correction.taught,
+    )
     assert known is not None and reference.sketches is not None
     threshold, lift = alarm_threshold(scores.numpy(), rate) if predictor.correction else predictor.threshold, None
     anchor = float(scale.level(torch.tensor(threshold)))
@@ -115,7 +121,7 @@ def updated(predictor: Predictor, news: News, rate: float) -> Predictor:
     """Rules whose guarantee no longer holds are cleared."""
     new = predictor
     if (held_out := news.validation) is not None:  # without labels the temperature is better left as it is
-        new = (predictor.calibrated if held_out.rows.labelled else predictor.thresholded)(held_out, rate)[0]
+        new = (calibrated if held_out.rows.labelled else thresholded)(predictor, held_out, rate)
     new = taught(new, predictor.correction, news)
     if news.familiar is not None:  # the traffic now has rows that no rule has seen
         return new.replaced(conformal=None, abstention=None)
@@ -134,17 +140,18 @@ def warn_of_losses(old: Predictor, new: Predictor, news: News) -> None:
         rules, calls = (" and ".join(part) for part in zip(*lost, strict=True))
         message = f"After this update the guarantee of {rules} would not hold, so that is cleared. Call {calls} again."
         warnings.warn(message, stacklevel=3)
-    if news.validation is not None and new.held_out_errors and (old.held_out_errors or [0])[0]:
-        warn_if_too_easy(new.held_out_errors, old.held_out_errors, "The false alarm rate")
-    head = getattr(new.method, "head", None)
-    if news.validation is not None and isinstance(getattr(head, "base", head), ReleasedHead):
+    if news.validation is not None and new.reference is not None and (old.held_out_errors or [0])[0]:
+        usual = usual_error(old.reference)
+        errors = error_count(new.reference.outcomes.numpy(force=True), usual)
+        warn_if_too_easy(errors, old.held_out_errors, "The false alarm rate", usual)
+    if news.validation is not None and new.head.frozen:
         warnings.warn(
             "This distiller comes from an older file, whose temperature cannot be set again. Only its threshold was. "
             "Fit again to get the current head.",
             stacklevel=3,
         )
     if news.outliers is not None and new.correction is not None and new.correction.lift is None:
-        missed = int((~new.answer(news.outliers).is_ood).sum())
+        missed = int((~new.collected(small_batches(new.network, news.outliers), ["is_ood"])["is_ood"]).sum())
         if 2 * missed > len(news.outliers):
             warnings.warn(
                 f"These outliers did not help in cross-validation, so no score has changed, and {missed} of them are "

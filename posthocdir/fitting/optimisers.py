@@ -1,19 +1,43 @@
-"""Muon (Jordan et al., 2024): momentum whose singular values are all set to one.
-
-Gradients favour a few directions of each weight matrix, so a short run leaves the rest as they were. torch's own Muon
-takes no convolutions, and works in bfloat16, which most CPUs only emulate.
-"""
+"""The optimisers that torch lacks, or is slow to import."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-MOMENTUM = 0.9
+SETTINGS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+MOMENTUM = 0.9  # this and the rest are Muon's
 RELATIVE_STEP = 10  # times the learning rate: the length of a step, as a share of its matrix's starting norm
 MAX_SIDE = 2048  # a step costs the cube of a matrix's shorter side
 POLYNOMIAL = (3.4445, -4.775, 2.0315)  # Jordan et al.'s, which in five rounds takes singular values to about 1
+
+
+class AdamW:
+    """torch's AdamW without its `Optimizer` class, which imports the compiler and takes longer than a small fit.
+
+    `parameters` may be groups, each with its own "lr".
+    """
+
+    def __init__(self, parameters: Iterable, rate: float, weight_decay: float) -> None:
+        given = list(parameters)
+        groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+        self.param_groups = [{"lr": rate, **group} for group in groups]
+        self.weight_decay = weight_decay
+        self.state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            for weight in (weight for weight in weights if weight not in self.state):
+                count = torch.zeros((), dtype=torch.float32, device=weight.device)
+                self.state[weight] = torch.zeros_like(weight), torch.zeros_like(weight), count
+            means, squares, counts = map(list, zip(*map(self.state.__getitem__, weights), strict=True))
+            tensors = weights, [weight.grad for weight in weights], means, squares, list[Tensor](), counts
+            adamw(*tensors, fused=True, lr=group["lr"], weight_decay=self.weight_decay, **SETTINGS)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -41,7 +65,12 @@ def inner_matrices(module: nn.Module) -> list[nn.Parameter]:
 
 
 class Muon(torch.optim.Optimizer):
-    """With Nesterov's momentum and decoupled weight decay. Steps follow each matrix's size, so any scale will do."""
+    """Nesterov's momentum with its singular values all set to one (Jordan et al., 2024), and decoupled weight decay.
+
+    Gradients favour a few directions of each weight matrix, so a short run leaves the rest as they were. Steps follow
+    each matrix's size, so any scale will do. torch's own Muon takes no convolutions, and works in bfloat16, which most
+    CPUs only emulate.
+    """
 
     def __init__(self, weights: Iterable[nn.Parameter], rate: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": rate, "weight_decay": weight_decay})

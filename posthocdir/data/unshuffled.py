@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from ..runtime.generators import borrowed, isolated
 
 
-def in_order(data: Any) -> tuple[Any, np.ndarray | None]:
+def unshuffled(data: Any) -> tuple[Any, np.ndarray | None]:
     """`data` and None or, for a loader that samples, one that does not and its rows' indices in the data set."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
         return data, None

@@ -1,1 +1,0 @@
-"""The calls that every estimator inherits beside `fit` and prediction, grouped by their job."""

@@ -1,0 +1,91 @@
+"""The positions that a fit learns from. From here on each passes for a row, as it is one under the identity layout."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.batch import Batch
+from ..models.activations import Activations
+from ..models.network import Network
+from ..tasks.one_class import UNLABELLED
+
+MOST_POSITIONS = 20_000  # in a sample
+POSITIONS_PER_ROW = 512  # so that a few large rows cannot fill it
+MARKER_ROWS = 16
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1)
+
+
+def sampled_positions(
+    network: Network,
+    batch: Batch,
+    maps: Activations,
+    keys: Tensor,
+    most: int | None = None,
+    markers: Tensor | None = None,
+) -> Batch:
+    """Flat activations and labels of at most `most` positions of each row, in the order of the rows.
+
+    Padding is left out and, where the batch has labels, so is a position without one, unless it holds one of `markers`.
+    The choice follows from the rows' random `keys` alone, so the same rows give the same positions again. The columns
+    are each position's random "key", its "row_key", and its "index" among all of the batch's.
+    """
+    layout, y = network.task.layout, network.labels_on(batch, maps.logits).cpu()
+    if not layout.has_positions:
+        return Batch(maps.columns(), y, {"key": keys, "row_key": keys, "index": torch.arange(len(y))})
+    y = layout.picked(y if network.task.likelihood.independent else y[:, None], maps.features)
+    used = (y != UNLABELLED).any(1).flatten(1) | (batch.y is None)
+    if markers is not None and len(markers):
+        used |= torch.isin(next(iter(batch.inputs.values()))[:, : used.shape[1]].cpu(), markers)
+    if (real := network.real(batch.inputs, maps.logits)) is not None:
+        used &= real.cpu()
+    own_keys = (keys[:, None] + GOLDEN * torch.arange(used.shape[1], dtype=torch.float64)) % 1
+    most = most or (MOST_POSITIONS if network.batching == "opaque" else POSITIONS_PER_ROW)  # one graph may be all
+    if used.shape[1] > most:
+        used &= own_keys <= own_keys.masked_fill(~used, 2).kthvalue(most, 1, keepdim=True).values
+    index, y = used.flatten().nonzero()[:, 0], layout.flatten(y)
+    extra = {"key": own_keys.flatten()[index], "row_key": keys[index // used.shape[1]], "index": index}
+    labels = y[index] if network.task.likelihood.independent else y[index, 0]
+    return Batch(maps.flattened(layout).take(index).columns(), labels, extra)
+
+
+def small_batches(network: Network, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """With images to segment a few at a time, and masks in two bytes a pixel."""
+    for batch in batches:
+        if batch.y is not None and batch.y.ndim > 1 and network.n_classes < 2**15:
+            batch = replace(batch, y=batch.y.short())
+        size = (batch.separable and network.most_rows) or len(batch)
+        if size >= len(batch):
+            yield batch
+        else:
+            yield from (batch.take(slice(start, start + size)) for start in range(0, len(batch), size))
+
+
+def no_positions_error(which: str) -> ValueError:
+    return ValueError(f"Every position of the {which} rows is padding or ignored. Pass some labels, or none.")
+
+
+def with_markers(network: Network, batches: Iterator[Batch]) -> tuple[Iterator[Batch], Tensor | None]:
+    """The same batches, and the ids that each of the first rows holds without a label, as [CLS] and [SEP] are.
+
+    Left out of the sample they would look unfamiliar, and so would every row.
+    """
+    if network.task.name != "tokens" or network.batching == "opaque" or network.float_inputs[0]:
+        return batches, None
+    first: list[Batch] = []
+    common: Any = None
+    for batch in batches:
+        first.append(batch.map(torch.clone))  # a loader may reuse its buffers
+        ids = next(iter(batch.inputs.values()))
+        if batch.y is None or batch.y.shape != ids.shape:
+            return chain(first, batches), None
+        for row, unlabelled in zip(ids, batch.y == UNLABELLED, strict=True):
+            own = set(row[unlabelled].tolist())
+            common = own if common is None else common & own
+        if sum(map(len, first)) >= MARKER_ROWS:
+            break
+    enough = sum(map(len, first)) >= MARKER_ROWS
+    return chain(first, batches), torch.tensor(sorted(common), dtype=torch.long) if enough else None

@@ -1,0 +1,19 @@
+"""From a document of format 2 to one of format 3."""
+
+from typing import Any
+
+# A part's name in format 2, and its name in format 3 where that differs
+CLASSES = {"task/predictor": "predictor"}
+
+# By the names of format 3: the fields that were renamed, and those that are new, at values that keep the old answers
+RENAMED: dict[str, dict[str, str]] = {"task/network": {"task": "task_key"}}
+UNSAID: dict[str, dict[str, Any]] = {
+    "predictor": {"position_threshold": 0.0, "row_score": None, "risk_model": None},
+}
+
+
+def migrate(document: dict) -> None:
+    for part in document["parts"]:
+        name = part["class"] = CLASSES.get(part["class"], part["class"])
+        fields = {RENAMED.get(name, {}).get(field, field): value for field, value in part["fields"].items()}
+        part["fields"] = {**UNSAID.get(name, {}), **fields}

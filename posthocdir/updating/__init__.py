@@ -1,1 +1,0 @@
-"""Teaching a fitted estimator from rows that turn up later."""
