@@ -424,9 +424,9 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             names = [name for name in ("predictor_", "plain_predictor_") if name in vars(self)]  # a flow keeps both
             new: dict[str, Any] = {name: updated(getattr(self, name), news, self.false_alarm_rate) for name in names}
         warn_of_losses(old, new["predictor_"], news)
-        vars(self).update(new)
+        self.__dict__.update(new)
         if held_out is not None and "_memory" in vars(self):  # the rows that a later flow sets its threshold on
-            vars(self)["_memory"] = vars(self)["_memory"][0], held_out.rows
+            self.__dict__["_memory"] = vars(self)["_memory"][0], held_out.rows
         return self
 
     def monitor(self, false_alarm_rate: float = 0.01, *, window: int = 1000, reference: Any = None) -> Monitor:

@@ -138,7 +138,8 @@ class DirichletDistiller(DirichletEstimator):
             check_distilled(head, self._student, context)
         if not isinstance(head, ExponentialHead):
             head = dirichlet_head(head, context.seen_by(network), self.support)
-        return NetworkWithHead(network=network, head=head if network.task.single else task_head(head))
+            head = head if network.task.single else task_head(head)
+        return NetworkWithHead(network=network, head=head)
 
     def _finish(self, context: FitContext) -> None:
         super()._finish(context)

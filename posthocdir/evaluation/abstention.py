@@ -90,8 +90,8 @@ def error_threshold(
         if sizes.max() == 1:
             risk = np.where(wrong == answered, 1, betaincinv(wrong + 1, np.maximum(answered - wrong, 1), 1 - miss))
         else:
-            shares = ([np.bincount(row, weights * (level <= i) * kept) for kept in (True, ~correct)] for i in tried)
-            risk = np.array([ratio_bound(*pair, miss) for pair in shares])
+            given = (weights * (level <= i) for i in tried)
+            risk = np.array([ratio_bound(np.bincount(row, x), np.bincount(row, x * ~correct), miss) for x in given])
     if not (met := risk <= error_rate).any():
         how = "reach" if confidence is None else f"show with confidence {confidence}"
         raise ValueError(

@@ -37,9 +37,10 @@ def measure_of(result: Uncertainty, name: str | None = None) -> np.ndarray:
     """
     name = "score" if name is None else name
     check_choice(name, "measure", MEASURES)
-    if result.label.ndim > 1 and name != "score":
-        return row_means(prediction_measure(result, name), result.mask)
-    return prediction_measure(result, name)
+    if name == "score":
+        return result.score
+    values = prediction_measure(result, name)
+    return values if values.ndim == 1 else row_means(values, result.mask)
 
 
 def prediction_measure(result: Uncertainty, name: str) -> np.ndarray:

@@ -37,8 +37,9 @@ def error_count(outcomes: np.ndarray, usual: float = 0.0) -> list[int]:
     return [int((1 - shares > usual + 1e-6).sum()), len(shares)]
 
 
-def warn_if_memorised(context: FitContext, reference: Reference) -> None:
+def warn_if_memorised(context: FitContext, reference: Reference | None) -> None:
     """Warn if the rows that set the threshold look easier than new rows will be."""
+    assert reference is not None
     shares, single = reference.outcomes.numpy(force=True), context.network.task.single
     labelled = (shares != UNKNOWN).any()
     shares = shares[shares != UNKNOWN] if labelled else reference.confidence.numpy(force=True)

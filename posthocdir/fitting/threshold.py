@@ -4,13 +4,25 @@ import math
 import warnings
 
 import numpy as np
+import torch
+from torch import nn
+
+from ..models.network import Network
 
 TIE = 1e-4  # copies of the row that sets the threshold must not flip with rounding
+TF32_TIE = 2e-2  # the same where convolutions keep ten bits, which moves a score by up to 1.5%
 FEWEST_ROWS = 7
 MEMORISED_ROWS = 40  # on fewer training rows than this, the rate aimed at is lower in proportion
 
 
-def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False) -> float:
+def tie_margin(network: Network, device: torch.device | None = None) -> float:
+    """The relative margin of a threshold. By default cuDNN runs convolutions in TF32, whatever products do."""
+    on_cuda = (device or network.device).type == "cuda"
+    convolves = on_cuda and any(isinstance(part, nn.modules.conv._ConvNd) for part in network.modules())
+    return TF32_TIE if convolves and torch.backends.cudnn.conv.fp32_precision == "tf32" else TIE  # type: ignore[attr-defined]
+
+
+def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False, tie: float = TIE) -> float:
     """The score that a new row from the same source exceeds with probability at most `rate`.
 
     This is the ⌈(n + 1)(1 − rate)⌉-th smallest score. Where n is too small to have one, a tail extends the largest.
@@ -20,7 +32,7 @@ def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False) -
     aim = rate * min(len(scores) / MEMORISED_ROWS, 1) if trained_on else rate
     rank = math.ceil((len(scores) + 1) * (1 - aim) - 1e-9)
     if rank <= len(scores):
-        return float(scores[rank - 1] + TIE * abs(scores[rank - 1]))
+        return float(scores[rank - 1] + tie * abs(scores[rank - 1]))
     if len(scores) < FEWEST_ROWS:
         warnings.warn(
             f"Only {len(scores)} held-out row{'s' * (len(scores) > 1)} set the is_ood threshold, so its false alarm "
@@ -30,7 +42,7 @@ def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False) -
     top = _extended(scores, aim)
     if scores[0] > 0:  # such scores may span orders of magnitude, with a tail to match
         top = top ** (2 / 3) * math.exp(min(_extended(np.log(scores), aim), 80) / 3)
-    return float(top + TIE * abs(top))
+    return float(top + tie * abs(top))
 
 
 def _extended(scores: np.ndarray, rate: float) -> float:

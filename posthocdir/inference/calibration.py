@@ -19,7 +19,7 @@ from ..fitting.reference import held_columns, reference_of
 from ..fitting.risk import fit_risk
 from ..fitting.row_score import fit_row_score
 from ..fitting.sketch import fit_sketch
-from ..fitting.threshold import TIE, alarm_threshold
+from ..fitting.threshold import alarm_threshold, tie_margin
 from ..runtime import draws
 from ..runtime.arrays import Arrays, joined
 from ..tasks.answers import sampled_predictions
@@ -53,18 +53,18 @@ def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float
         points.append(blank.place(batch, maps))
         position_scores.add(outputs)
         if judged and "y" in outputs:
-            values = {name: outputs[name] for name in ("risk", "rival") if name in outputs}
+            values: Arrays = {name: outputs[name] for name in ("risk", "rival") if name in outputs}
             predictions.append(sampled_predictions(outputs, values, JUDGED_PREDICTIONS // len(held_out.rows), True))
-    held, fitted = joined(columns), dict[str, Any]()
+    held, fitted, tie = joined(columns), dict[str, Any](), tie_margin(predictor.observed)
     if predictor.network.task.layout.has_positions:
-        fitted, held["signals"][:, 0] = position_scores.pooled(rate)
+        fitted, held["signals"][:, 0] = position_scores.pooled(rate, tie)
     earlier, located = predictor.correction, torch.cat(points)
     sketch = earlier.sketch if earlier else fit_sketch(located, predictor.network)
     held |= {} if sketch is None else {"sketches": sketch.rounded(located, earlier is None).numpy()}
     reference = reference_of(held, predictor.head.cause_names, held_out.validated, sketch)
     new = blank.replaced(
         **fitted,
-        threshold=alarm_threshold(held["signals"][:, 0], rate, not held_out.validated),
+        threshold=alarm_threshold(held["signals"][:, 0], rate, not held_out.validated, tie),
         risk_model=fit_risk(joined(predictions)) if judged else predictor.risk_model,
         held_out_errors=error_count(held["outcomes"], usual_error(reference)) if held_out.validated else None,
         reference=reference.to(predictor.network.device),
@@ -89,14 +89,14 @@ class _PositionScores:
         values, share = scores[torch.tensor(labelled)], JUDGED_POSITIONS / self.rows / mask[0].size
         self.familiar.append(values if share >= 1 else values[draws.rand(len(values)) < share])
 
-    def pooled(self, rate: float) -> tuple[dict[str, Any], np.ndarray]:
+    def pooled(self, rate: float, tie: float) -> tuple[dict[str, Any], np.ndarray]:
         """The predictor's fields for positions, and the score of each row."""
         if not len(values := torch.cat(self.familiar)):
             raise no_positions_error("held-out")
         row_score = fit_row_score(self.maps, values, logarithm=bool(values.min() >= 0))
         # What is uncertain is the rows drawn, however many positions each has
         level = float(np.quantile(values, 1 - rate * max(1 - 1 / self.rows, 0.9), method="higher"))
-        fields = {"row_score": row_score, "position_threshold": level + TIE * abs(level)}
+        fields = {"row_score": row_score, "position_threshold": level + tie * abs(level)}
         return fields, torch.cat([row_score(*pair) for pair in self.maps]).numpy()
 
 

@@ -17,7 +17,7 @@ from ..evaluation.conformal import SCORES, class_thresholds, conformal_quantile,
 from ..evaluation.joint_rule import Traffic, joint_thresholds
 from ..evaluation.measures import MEASURES, prediction_measure
 from ..fitting.diagnostics import error_count, usual_error, warn_if_too_easy
-from ..fitting.threshold import TIE
+from ..fitting.threshold import tie_margin
 from ..runtime.arguments import check_choice, check_fraction
 from ..runtime.arrays import Arrays, joined
 from ..tasks.answers import sampled_predictions, share_right
@@ -50,12 +50,12 @@ def _warn_if_too_easy(predictor: Predictor, outcomes: np.ndarray, promise: str) 
     warn_if_too_easy(error_count(outcomes, usual), predictor.held_out_errors, promise, usual)
 
 
-def _with_margin(values: Any, of_probability: bool = False) -> Any:
+def _with_margin(values: Any, tie: float, of_probability: bool = False) -> Any:
     """Just over `values`. A probability's rounding shrinks toward both of its ends."""
     size = np.abs(values)
     if not of_probability:
-        return values + TIE * size
-    return values + TIE * np.minimum(size, 1 - size).clip(0) + ROUNDING * (np.abs(size - (values < 0)) < 0.5)
+        return values + tie * size
+    return values + tie * np.minimum(size, 1 - size).clip(0) + ROUNDING * (np.abs(size - (values < 0)) < 0.5)
 
 
 def conformal_rule(
@@ -83,7 +83,7 @@ def conformal_rule(
         "class_conditional": bool(class_conditional),
         "rows": len(np.unique(rows)),
         **({"rescaled": True} if rescale else {}),  # the first release's rules were not
-        "thresholds": _with_margin(thresholds, of_probability=True),
+        "thresholds": _with_margin(thresholds, tie_margin(predictor.observed), of_probability=True),
     }
 
 
@@ -118,7 +118,8 @@ def abstention_rule(
         if outliers is None:
             raise ValueError("outlier_share= says how common outliers are, and none were given. Pass outliers= too.")
     error_rate, coverage, confidence = (targets[name] for name in ("error_rate", "coverage", "confidence"))
-    margin = partial(_with_margin, of_probability=measure in ("max_probability", "risk"))
+    score_margin = partial(_with_margin, tie=tie_margin(predictor.observed))
+    margin = partial(score_margin, of_probability=measure in ("max_probability", "risk"))
     # The bounds of the rule with outliers count independent predictions, so they get one from each row
     most = 1 if outliers is not None and confidence is not None else PREDICTIONS_PER_ROW
     inside, rows = _ranked(predictor, batches, measure, most, None if error_rate is None else "error_rate=")
@@ -145,7 +146,7 @@ def abstention_rule(
     outlier, count = np.arange(values.shape[1]) >= len(uncertainty), len(outlier_rows["own_score"])
     wrong, share = outlier.copy(), count / (count + rule["rows"]) if outlier_share is None else float(outlier_share)
     wrong[~outlier] = False if error_rate is None else ~inside["right"]
-    thresholds = joint_thresholds(Traffic(values, outlier, wrong, share), (margin, _with_margin), **targets)
+    thresholds = joint_thresholds(Traffic(values, outlier, wrong, share), (margin, score_margin), **targets)
     mix = {"outliers": count, "outlier_share": share}
     return {**rule, **mix, "threshold": thresholds[0], "score_threshold": thresholds[1]}
 

@@ -30,7 +30,7 @@ def summarise_places(result: Uncertainty, classes: np.ndarray, width: int) -> Ar
 
 def judged_places(results: list[Uncertainty], classes: np.ndarray, width: int, y: Any) -> tuple[Arrays, np.ndarray]:
     """The summaries of all `results`, and the share of each row that is right by the labels `y`."""
-    layout, likelihood = task_of(results[0])
+    layout, likelihood = (task := task_of(results[0])).layout, task.likelihood
     parts = [
         {
             "label": _predicted(part, classes),

@@ -122,7 +122,7 @@ class TaskHead(PositionHead):
         level = math.log(plain_doubt(choices.shape[1], prior) / plain_doubt(network.n_classes, prior))
         head = head.replaced(level=level, knee=0.0, tail=1.0)
         if (support := head.sites.support) is not None:
-            discount = task_discount(network.task.name, support, measures)
+            discount = task_discount(str(network.task.name), support, measures)
             gain = float(measures[:, 0].std(correction=0).clamp(*GAINS))
             middle = float(discount.parts(discount.standardised(measures)).sum(1).median())
             level += min(-float(measures[:, 0].median()), MAX_LEVEL) + gain * middle

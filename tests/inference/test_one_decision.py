@@ -108,7 +108,7 @@ def test_one_pass_gives_the_decisions_and_a_frame(digits):
     uq = Softmax(classes=list("abcdefg")).fit(model, digits.train, validation=digits.validation)
     before = uq.predict_uncertainty(x)
     assert before.abstains is None and before.in_set is None
-    assert list(before.to_frame()) == ["label", "confidence", "total", "score", "is_ood"]
+    assert list(before.to_frame()) == ["label", "confidence", "total", "score", "is_ood", "risk"]
     uq.conformalize(digits.test, 0.99).calibrate_abstention(digits.test, coverage=0.9)
     calls.clear()
     frame = (result := uq.predict_uncertainty(x)).to_frame()
@@ -125,7 +125,10 @@ def test_the_module_decides_as_the_estimator_does(default, digits, measure):
     uq.calibrate_abstention(digits.test, coverage=0.6, measure=measure, outliers=digits.unseen, outlier_share=0.2)
     module, result = uq.to_module(), uq.predict_uncertainty(x)
     outputs = module(x)
-    assert list(outputs) == [f.name for f in dataclasses.fields(result) if getattr(result, f.name) is not None]
+    assert list(outputs) == [
+        *(f.name for f in dataclasses.fields(result) if getattr(result, f.name) is not None),
+        "causes",
+    ]
     assert 0.1 < result.abstains.mean() < 0.9
     np.testing.assert_array_equal(outputs["abstains"], result.abstains)
     np.testing.assert_array_equal(outputs["in_set"], result.in_set)

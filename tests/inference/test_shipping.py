@@ -153,8 +153,8 @@ def test_the_wrong_model(fitted, digits, path):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "altered"),
         (lambda data: data.replace(b"0.05,", b"0.50,"), "altered"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "altered"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "newer format version 3"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"1"'), "altered"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"4"'), "newer format version 4"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"1"'), "altered"),
         (lambda data: data.replace(b'"posthocdir"', b'"other_tool"'), "not saved by posthocdir"),
     ],
 )
@@ -261,6 +261,7 @@ def test_format_1_files_still_load(name):
 
 
 def assert_matches(outputs, result):
+    outputs = {name: value for name, value in outputs.items() if name != "causes"}  # which is for a monitor
     assert list(outputs) == [field.name for field in fields(result) if getattr(result, field.name) is not None]
     for name, value in outputs.items():
         np.testing.assert_allclose(np.asarray(value), getattr(result, name), rtol=2e-3, atol=1e-5, err_msg=name)

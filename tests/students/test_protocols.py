@@ -15,6 +15,7 @@ import posthocdir
 from posthocdir import DirichletDistiller, HeadStudent, Student, Teacher
 from posthocdir.data.rows import Rows
 from posthocdir.fitting.context import HeldOut
+from posthocdir.inference import calibration
 from posthocdir.inference.reading import read_batches
 from posthocdir.methods import DDU, Softmax
 
@@ -204,7 +205,7 @@ def test_the_calibrate_step_runs_alone_on_a_loaded_estimator(estimator, model, t
 
     def calibrated(predictor, rows, rate):
         held_out = HeldOut(predictor.network, Rows(read_batches(loaded, rows, labels=True)), validated=True)
-        return calibrated(predictor, held_out, rate)
+        return calibration.calibrated(predictor, held_out, rate)
 
     # Other rows and another rate come first, so that a step which did nothing could not pass
     fitted, moved = estimator.predictor_, calibrated(loaded.predictor_, (2 * x, y), 0.3)

@@ -42,7 +42,7 @@ def test_the_risk_is_each_prediction_s_chance_of_being_wrong(task):
 @every_task
 def test_abstention_meets_its_target_on_the_predictions_of_new_rows(task):
     p, uq = problem(task), copy.copy(default_for(task))
-    held, data = (p.draw(200 if task == "pixels" else 1500) for _ in range(2))
+    held, data = (p.draw(1000) for _ in range(2))
     y, known = labels_of(data).numpy(), labels_of(data).numpy() >= 0
     result = uq.calibrate_abstention(held, coverage=0.8).predict_uncertainty(data)
     real = known if result.mask is None else result.mask
@@ -118,7 +118,7 @@ def test_new_validation_rows_set_both_rates_again(task):
 def test_one_huge_value_flags_its_row_and_spares_the_others(task):
     uq, x = default_for(task), problem(task).draw(5)[0]
     before = uq.predict_uncertainty(x)
-    x[2].view(-1)[0] = -3e30
+    x[(2, *[0] * (x.ndim - 1))] = -3e30
     after, others = uq.predict_uncertainty(x), np.arange(5) != 2
     assert after.is_ood[2] and np.isfinite(after.alpha).all()
     np.testing.assert_allclose(after.score[others], before.score[others], 1e-4, 1e-4)
