@@ -110,8 +110,8 @@ class DirichletDistiller(DirichletEstimator):
         elif self.flow or self._student.loss != "mutual_information":
             refuse_for(self.task, "flow=True" if self.flow else f"HeadStudent(loss={self._student.loss!r})")
         getattr(self._student, "check_settings", lambda: None)()
-        if self.support and getattr(self._student, "link", None) == "exp":
-            raise ValueError("link='exp' has no evidence to discount. Pass support=False.")
+        if self.support and (link := getattr(self._student, "link", None)) in ("exp", "plain_exp"):
+            raise ValueError(f"link={link!r} has no evidence to discount. Pass support=False.")
 
     def _data_needed(self) -> Need:
         if isinstance(self._student, NetworkStudent):

@@ -3,7 +3,7 @@
 from .. import support
 from .dirichlet_head import DirichletHead
 from .head import EvidenceNetwork, HeadStudent
-from .network import ExponentialHead, NetworkStudent
+from .network import CentredExponentialHead, ExponentialHead, NetworkStudent
 from .protocol import Student
 from .softening import Softening
 from .task_head import TaskHead
@@ -13,9 +13,10 @@ __all__ = ["HeadStudent", "NetworkStudent", "Student"]
 SAVED: dict[str, type] = {  # by their names in files, which never change
     "dirichlet-head": DirichletHead,
     "evidence-network": EvidenceNetwork,
-    "exponential-head": ExponentialHead,
+    "exponential-head": CentredExponentialHead,
     "head-student": HeadStudent,
     "network-student": NetworkStudent,
+    "plain-exponential-head": ExponentialHead,
     "softening": Softening,
     **support.SAVED,
     "task/head": TaskHead,

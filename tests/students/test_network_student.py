@@ -6,16 +6,16 @@ from sklearn.metrics import log_loss
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from posthocdir import DirichletDistiller, Ensemble, Laplace, NetworkStudent
+from posthocdir import DirichletDistiller, Ensemble, Laplace, NetworkStudent, load
 from posthocdir.data.batch import Batch
 from posthocdir.data.rows import Rows
 from posthocdir.fitting.optimisers import Muon, inner_matrices, orthogonalised
 from posthocdir.fitting.training import Schedule, train
 from posthocdir.inference.reading import read_batches
 from posthocdir.methods import Softmax
-from posthocdir.students.layout import channels_last
+from posthocdir.students.loader import Augmentation, harmless_augmentation
+from posthocdir.students.network import channels_last
 from posthocdir.students.targets import lesson
-from posthocdir.students.views import Moves, harmless_moves
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model looks")
 
@@ -43,6 +43,30 @@ def test_the_papers_settings_are_reachable(digits):
     assert uq.score(*digits.test) > 0.95
     with pytest.raises(ValueError, match="would ignore expectation"):
         digits.fit(DirichletDistiller(student=NetworkStudent(expectation="sampled")))
+
+
+def test_the_plain_link_is_the_exponential_of_the_logits_and_survives_a_file(digits, tmp_path):
+    student = NetworkStudent(link="plain_exp", perturb=False, epochs=2)
+    with pytest.raises(ValueError, match="link='plain_exp'.*support=False"):
+        digits.fit(DirichletDistiller(student=student))
+    uq = digits.fit(DirichletDistiller(student=student, support=False, random_state=0))
+    logits = uq.predictor_.method.network({"0": digits.test[0]}).logits.detach()
+    uq.save(tmp_path / "file")
+    for estimator in (uq, load(tmp_path / "file", digits.model)):
+        np.testing.assert_allclose(estimator.predict_uncertainty(digits.test).alpha, logits.exp(), 1e-4, 2e-8)
+
+
+@pytest.mark.parametrize("settings", [{}, {"link": "plain_exp"}], ids=["default", "plain link"])
+def test_a_random_start_forgets_the_weights_and_learns_its_own_batch_statistics(settings, brief):
+    (x, y), validation = blobs(300, spread=4), blobs(90, spread=4)
+    model = trained(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3)), x, y, steps=40)
+    student = NetworkStudent(start="random", epochs=6, learning_rate=1e-2, batch_size=32, perturb=False, **settings)
+    state = torch.get_rng_state()
+    uq = DirichletDistiller(student=student, support=False, random_state=0).fit(model, (x, y), validation=validation)
+    first, norm = uq.predictor_.method.network.model[:2]
+    assert torch.equal(state, torch.get_rng_state()) and uq.score(*validation) > 0.95
+    assert torch.cosine_similarity(first.weight.flatten(), model[0].weight.flatten(), 0) < 0.4
+    torch.testing.assert_close(norm.running_var, first(x).var(0), rtol=0.4, atol=0)
 
 
 def test_the_expectation_is_the_one_asked_for(digits):
@@ -188,25 +212,29 @@ class Sums(nn.Module):
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 16), (16, 16), (16, 16, 1)])
-def test_only_moves_that_the_model_ignores_are_made(shape):
+def test_only_augmentations_that_the_model_ignores_are_made(shape):
     position = torch.linspace(-1, 1, 16).expand(16, 16)
     stripes = (-1.0) ** torch.arange(16)[:, None].expand(16, 16)
-    for pattern, expected in [(position.T, Moves(2, True)), (position, Moves(2, False)), (stripes, Moves(0, True))]:
+    for pattern, expected in [
+        (position.T, Augmentation(2, True)),
+        (position, Augmentation(2, False)),
+        (stripes, Augmentation(0, True)),
+    ]:
         x = (torch.randn(100, 1, 1).sign() * pattern + 0.1 * torch.randn(100, 16, 16)).view(100, *shape)
         network = wrapped(Sums(torch.stack([pattern, -pattern])), x)
-        assert harmless_moves(network, Rows([Batch({"0": x})])) == expected
+        assert harmless_augmentation(network, Rows([Batch({"0": x})])) == expected
 
 
 def test_a_flip_that_turns_one_rare_class_is_not_made():
     position = torch.linspace(-1, 1, 16).expand(16, 16)
     maps = torch.stack([position.T, -position.T, position, -position])
     x = maps[torch.tensor([0] * 46 + [1] * 46 + [2] * 8)][:, None]
-    assert not harmless_moves(wrapped(Sums(maps), x), Rows([Batch({"0": x})])).flip
+    assert not harmless_augmentation(wrapped(Sums(maps), x), Rows([Batch({"0": x})])).flip
 
 
 def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated():
     x = torch.rand(60, 3, 6, 7)
-    padded, moved = nn.functional.pad(x, (1, 1, 1, 1), "replicate"), Moves(1)(Batch({"0": x}), 1.0).inputs["0"]
+    padded, moved = nn.functional.pad(x, (1, 1, 1, 1), "replicate"), Augmentation(1)(Batch({"0": x}), 1.0).inputs["0"]
     found = torch.stack([(padded[..., i : i + 6, j : j + 7] == moved).all((1, 2, 3)) for i, j in np.ndindex(3, 3)])
     assert found.any(0).all() and found.any(1).all()
 
