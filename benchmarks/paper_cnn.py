@@ -30,7 +30,8 @@ class PaperCNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=self.mixed):
+        # inside another autocast block, cached casts would outlive the optimiser's step
+        with torch.autocast("cpu", enabled=self.mixed, cache_enabled=False):
             features = self.body(x)
         return self.classify(features.float())
 
@@ -54,7 +55,7 @@ class Run:
         start = time.process_time()
         train()
         with torch.no_grad():
-            record = {"epoch": len(self.history) + 1, "seconds": time.process_time() - start, **validate()}
+            record = {"epoch": len(self.history) + 1, "seconds": round(time.process_time() - start, 1), **validate()}
         if all(record["validation"] <= earlier["validation"] for earlier in self.history):
             self.best = copy.deepcopy(self.module.state_dict())
         self.history.append(record)
