@@ -39,24 +39,41 @@ def float32_default() -> Iterator[None]:
         CALLER.dtype = before
 
 
-def _lowered() -> list[tuple[Any, str]]:
-    """Each backend that may round float32 products to TF32 or bfloat16, with its setting."""
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return [(backend, value) for backend in backends if (value := backend.fp32_precision) not in ("none", "ieee")]
+def _matmul_backends() -> tuple[Any, ...]:
+    return torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
+
+def _lowered() -> bool:
+    """Whether a backend may round float32 products to TF32 or bfloat16."""
+    return any(backend.fp32_precision not in ("none", "ieee") for backend in _matmul_backends())
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """torch has an old switch for all backends and a new one for each, and reading the old raises if they disagree.
+
+    torch's compiler reads it, so both are set here, and both are put back.
+    """
+    before = [(backend, backend.fp32_precision) for backend in _matmul_backends()]
+    for backend, _ in before:
+        backend.fp32_precision = "ieee"  # with this, the old switch can be read whatever it holds
+    old_switch = torch.get_float32_matmul_precision()
+    try:
+        torch.set_float32_matmul_precision("highest")
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_switch)
+        for backend, value in before:
+            backend.fp32_precision = "none"  # a value that was inherited from torch.backends stays inherited
+            if backend.fp32_precision != value:
+                backend.fp32_precision = value
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Autocast off, and float32 products in float32."""
-    lowered = _lowered()
-    try:
-        for backend, _ in lowered:
-            backend.fp32_precision = "ieee"
-        with _no_autocast():
-            yield
-    finally:
-        for backend, value in lowered:
-            backend.fp32_precision = value
+    """Autocast off, and float32 matrix products in float32. Convolutions are the model's, and keep their setting."""
+    with _exact_products() if _lowered() else nullcontext(), _no_autocast():
+        yield
 
 
 def head_precision() -> Any:

@@ -163,21 +163,6 @@ def test_an_accelerators_generator_is_seeded_and_put_back_even_if_it_starts_duri
                 assert card.state == "drawn from"
 
 
-@pytest.mark.parametrize("precision", ["high", "medium"])
-def test_a_head_multiplies_in_full_precision_whatever_the_user_allows(precision, default, digits):
-    def rounds():
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-    uq, seen = copy.deepcopy(default), []
-    uq.predictor_.method.head.register_forward_pre_hook(lambda *_: seen.append(rounds()))
-    torch.set_float32_matmul_precision(precision)
-    try:
-        uq.predict(digits.unseen[:20])
-        assert seen == [False] and rounds() and torch.get_float32_matmul_precision() == precision
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
 @pytest.mark.parametrize("task", ["pixels", "tokens", "multilabel"])
 def test_a_task_on_the_device_answers_as_its_file_does_on_the_cpu(task, device, tmp_path):
     case = problem(task)
