@@ -5,13 +5,11 @@ recurrent layer that cuDNN could not differentiate. It counts each wait for a va
 needs a process of its own.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from posthocdir.models import fingerprint
@@ -20,6 +18,8 @@ _setup_privateuseone_for_python_backend("card")
 DEVICE, aten = torch.device("card", 0), torch.ops.aten
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)  # these take indices from the CPU
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.allclose, aten.masked_select, aten._unique2)
+FACTORIES = ("_to_copy", "empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor", "arange", "eye")
+FACTORIES += ("linspace", "logspace", "rand", "randn", "randint", "randperm", "tril_indices", "triu_indices")
 waits = []
 
 
@@ -56,45 +56,55 @@ class OnCard(torch.Tensor):
         return run(func, args, kwargs or {})
 
 
+def mapped(function, x):
+    """`function` of each tensor in nested lists and tuples. torch's own `tree_map` would be half of the tests' time."""
+    if isinstance(x, torch.Tensor):
+        return function(x)
+    return type(x)([mapped(function, item) for item in x]) if isinstance(x, (list, tuple)) else x
+
+
 def run(func, args, kwargs):
-    if func.overloadpacket is aten.to:  # inference mode passes it on whole
-        with Operations():
-            return func.decompose(*args, **kwargs)
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    held, target = any(isinstance(x, OnCard) for x in tensors), kwargs.get("device")
-    onto = held if target is None else torch.device(target).type == "card"
-    if not held and not onto:
-        return func(*args, **kwargs)
-    operation = func.overloadpacket
+    """An operation that takes a tensor on the card, or makes one."""
+    operation, tensors = func.overloadpacket, []
+    if operation is aten.to:  # inference mode passes it on whole
+        return func.decompose(*args, **kwargs)
+
+    def unwrapped(x):
+        tensors.append(x)
+        return x.values_ if isinstance(x, OnCard) else x
+
+    plain_args, plain_kwargs = mapped(unwrapped, args), {key: mapped(unwrapped, x) for key, x in kwargs.items()}
+    held = {id(x.values_): x for x in tensors if isinstance(x, OnCard)}
     checked = [args[0], *args[2:3]] if operation in INDEXING else [] if operation is aten.copy_ else tensors
     if held and any(isinstance(x, torch.Tensor) and not isinstance(x, OnCard) and x.ndim for x in checked):
         raise RuntimeError(f"{func} got tensors on two devices.")
-    if operation is aten.copy_:
-        onto = isinstance(args[0], OnCard)
-    if operation in WAITING or (held and not onto):
+    onto = operation is not aten.copy_ or isinstance(args[0], OnCard)
+    if kwargs.get("device") is not None:
+        onto, plain_kwargs["device"] = torch.device(kwargs["device"]).type == "card", "cpu"
+    if operation in WAITING or not onto:
         waits.append(func)
-    known = {id(x.values_): x for x in tensors if isinstance(x, OnCard)}
-    args, kwargs = tree_map(lambda x: x.values_ if isinstance(x, OnCard) else x, (args, kwargs))
-    result = func(*args, **(kwargs if target is None else {**kwargs, "device": "cpu"}))
+    result = func(*plain_args, **plain_kwargs)
     if not onto:
         return result
 
     def wrapped(x):
-        if not isinstance(x, torch.Tensor):
-            return x
-        return known[id(x)] if id(x) in known and func._schema.is_mutable else OnCard(x)
+        return held[id(x)] if id(x) in held and func._schema.is_mutable else OnCard(x)
 
-    with torch.inference_mode(
-        func.is_view and tensors[0].is_inference() or not func.is_view and torch.is_inference_mode_enabled()
-    ):
-        return tree_map(wrapped, result)
+    inference = tensors[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
+    with nullcontext() if inference == torch.is_inference_mode_enabled() else torch.inference_mode(inference):
+        return mapped(wrapped, result)
 
 
-class Operations(TorchDispatchMode):
-    """Catches the operations that make a tensor on the card from none."""
+def register_factories(library):
+    """Kernels for the operations that make a tensor on the card from none, so that those on the CPU cost nothing."""
+    for name in FACTORIES:
+        for overload in getattr(aten, name).overloads():
+            func = getattr(getattr(aten, name), overload)
+            if any(argument.name == "device" for argument in func._schema.arguments):
+                library.impl(func, lambda *args, func=func, **kwargs: run(func, args, kwargs), "PrivateUse1")
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return run(func, args, kwargs or {})
+
+register_factories(KERNELS := torch.library.Library("aten", "IMPL"))
 
 
 class Calls(TorchFunctionMode):
@@ -118,7 +128,7 @@ class Calls(TorchFunctionMode):
             training, learns = args[6], torch.is_grad_enabled() and any(x.requires_grad for x in args[2])
             if learns and not training and torch.backends.cudnn.enabled:
                 raise RuntimeError("cudnn RNN backward can only be called in training mode")
-            outputs = func(*tree_map(lambda x: x.cpu() if isinstance(x, OnCard) else x, args))
+            outputs = func(*mapped(torch.Tensor.cpu, args))
             return tuple(x.to(DEVICE) for x in outputs)
         return func(*args, **kwargs)
 
@@ -127,5 +137,5 @@ class Calls(TorchFunctionMode):
 def plugged_in():
     inner = fingerprint._inner  # a real card's tensors are plain ones
     plain = mock.patch.object(fingerprint, "_inner", lambda x: None if isinstance(x, OnCard) else inner(x))
-    with plain, Calls(), Operations():
+    with plain, Calls():
         yield DEVICE

@@ -66,8 +66,8 @@ ESTIMATORS = {
     "full last layer": lambda: p.Laplace(curvature="full"),
     "all weights": lambda: p.Laplace(weights="all", n_samples=2, max_rows=16),
     "subnetwork": lambda: p.Laplace(weights="subnetwork", subnetwork=10, n_samples=2, max_rows=16),
-    "SGLD": lambda: p.SGLD(n_samples=2, n_chains=1),
-    "SGHMC": lambda: p.SGHMC(n_samples=2, n_chains=1),
+    "SGLD": lambda: p.SGLD(n_samples=2, n_chains=1, thinning=2),
+    "SGHMC": lambda: p.SGHMC(n_samples=2, n_chains=1, thinning=2),
     "SWAG": lambda: p.SWAG(epochs=2, n_samples=2),
     "MCDropout": lambda: p.MCDropout(rate=0.1, n_samples=2),
     **{name: getattr(m, name) for name in ("Softmax", "KNN", "Mahalanobis", "DDU")},
@@ -129,6 +129,22 @@ def test_recurrent_layers_train_on_the_device(name, device):
     _, train, validation, (x, _) = table()
     uq = ESTIMATORS[name]().fit(Recurrent().to(device), train, validation=validation)
     assert np.isfinite(uq.predict_uncertainty(x).score).all() and torch.backends.cudnn.enabled
+
+
+def test_the_simulated_card_fails_where_code_would_on_the_device(device):
+    if device.type != "card":
+        pytest.skip("a real device needs no check")
+    x = torch.ones(2, device=device)
+    for error, mistake in [
+        ("two devices", lambda: x + torch.ones(2)),
+        ("two devices", lambda: torch.cat([torch.ones(2), x])),
+        ("two devices", lambda: torch.ones(3)[torch.arange(2, device=device)]),
+        ("no float64", x.double),
+        ("no float64", lambda: torch.ones(2).double().to(device)),
+        ("cannot become an array", x.numpy),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=error):
+            mistake()
 
 
 def test_a_batch_waits_once_on_the_device(device):
