@@ -33,8 +33,10 @@ class Posterior:
     def around_trained(cls, objective: Objective, width: float | None) -> "Posterior":
         """A prior centred on the trained weights, with a standard deviation of `width` times each tensor's size.
 
-        None finds the width at which a draw at `scale` changes `CHANGED_LABELS` of the model's predictions. That is
-        the flatness measure of Jiang et al. (2020), and holds for any depth and any scale of weights or inputs.
+        None finds, by bisection, the width at which a draw at `scale` changes `CHANGED_LABELS` of the model's
+        predictions, which needs no tuning for the depth or for the scale of weights or inputs. The idea comes from the
+        magnitude-aware flatness of Jiang et al. (2020), but the number is not theirs: they perturb each weight by its
+        own size and bound the rise in training error, with no Fisher term.
         """
         sizes, fisher = objective.tensor_scales(), objective.fisher_diagonal()
 
