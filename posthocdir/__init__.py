@@ -2,6 +2,7 @@
 
 from .distiller import DirichletDistiller
 from .loading import load
+from .models.label_words import LabelWords
 from .monitoring.monitor import Monitor
 from .monitoring.page import MonitorReport
 from .pipeline import Pipeline, make_pipeline
@@ -20,6 +21,7 @@ __all__ = [
     "Ensemble",
     "Explanation",
     "Fidelity",
+    "LabelWords",
     "Laplace",
     "MCDropout",
     "ModelInfo",

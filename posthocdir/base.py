@@ -14,13 +14,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .data.batches import is_one_shot
+from .data.items import Preprocess
 from .data.rows import Rows
 from .data.signature import Unpack
 from .data.unshuffled import unshuffled
 from .evaluation.measures import measure_of
 from .evaluation.metrics import ood_score
 from .fitting.context import FitContext, HeldOut, Need
-from .fitting.diagnostics import warn_if_at_chance, warn_if_memorised, warn_if_no_softmax
+from .fitting.diagnostics import warn_if_memorised, warn_if_no_softmax, warn_of_labels
 from .fitting.read import Reader
 from .inference.calibration import calibrated
 from .inference.decisions import abstention_rule, conformal_rule, require_rule
@@ -30,8 +31,10 @@ from .inference.predictor import Predictor
 from .inference.reading import predictor_of, read_batches
 from .inference.selection import select_rows
 from .inference.update import MOST_KEPT, News, check_teachable, updated, warn_of_losses
+from .models.built_in import Precomputed
 from .models.copies import is_model, not_a_model, private_copy
 from .models.network import Network
+from .models.pretrained import brought_by
 from .monitoring.monitor import Monitor
 from .monitoring.start import start_monitor
 from .reports.compare import compare
@@ -88,6 +91,11 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         The names of the inner modules to watch.
     unpack : callable or None
         Splits a batch into ``(inputs, labels)``. `inputs` is a tensor, a tuple or a dict of keywords.
+    preprocess : callable or None
+        From a list of raw items, such as strings, paths or PIL images, to the model's inputs. Data may then be raw
+        items, or ``(items, labels)``.
+    ignore_index : label or None
+        One more label that means "no label", beside -100.
     copy_model : bool
         False shares the model's weights instead of copying them. They must then stay as they are.
     device : str, torch.device or None
@@ -115,6 +123,8 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
     head: str | None = None
     support_layers: Sequence[str] | None = None
     unpack: Unpack | None = None
+    preprocess: Preprocess | None = None
+    ignore_index: Any = None
     copy_model: bool = True
     device: str | torch.device | None = None
     random_state: Any = None
@@ -139,6 +149,8 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             refuse_for(self.task, type(self).__name__)
         check_fraction(self.false_alarm_rate, "false_alarm_rate")
         check_fraction(self.validation_fraction, "validation_fraction")
+        if self.preprocess is not None and not callable(self.preprocess):
+            raise TypeError(f"preprocess={self.preprocess!r} is not callable. Pass a function of a list of raw items.")
 
     def _reads_layers(self) -> bool:
         """Whether the method reads the inner layers."""
@@ -147,6 +159,10 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
     def _keeps_weights(self) -> bool:
         """Whether the method starts from the model's weights, so that those must be trained."""
         return True
+
+    def _runs_network(self) -> bool:
+        """Whether the method needs more of the model than one pass's outputs."""
+        return self._data_needed() >= Need.PASSES
 
     def _check_network(self, network: Network) -> None:
         """Refuse a model that the method cannot handle, before the data is read."""
@@ -167,6 +183,7 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         data: Any = None,
         validation: Any = None,
         transfer: Any = None,
+        groups: Any = None,
     ) -> E:
         """Fit as ``fit(model, data)``, around a trained model that is never changed, or as ``fit(X, y)``.
 
@@ -179,12 +196,19 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             temperature. Without them a share of `data` is held back, and no temperature is fitted.
         transfer
             Extra unlabelled inputs to query a teacher on.
+        groups : array, str or None
+            The unit that each row belongs to, such as a patient: a value for each row, or the name of a key or column.
+            A unit is then never split, and the threshold counts units.
 
         Returns
         -------
         self
             Fitted. After an error, an earlier fit stays whole.
         """
+        X, model = (
+            Precomputed() if isinstance(x, str) and x == "precomputed" else x
+            for x in (X, self.model if model is None else model)
+        )
         if is_model(X):
             model, X, y = X, y, None
         elif is_model(y):
@@ -193,32 +217,36 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             raise not_a_model(X)
         if X is not None and data is not None:
             raise TypeError("fit got its data twice. Call fit(model, data) or fit(X, y).")
-        model, data = self.model if model is None else model, X if data is None else data
+        data = X if data is None else data
         if data is None:
             raise ValueError("fit got no data. Call fit(model, data) or fit(X, y).")
         if is_one_shot(data) and (validation is data or transfer is data):
             raise ValueError("One generator was given twice, and can be read once only. Pass a list or a DataLoader.")
-        draft = type(self)(**self.get_params(deep=False))  # so that a failure leaves an earlier fit whole
+        settings = self.get_params(deep=False)
+        brought = {name: value for name, value in brought_by(model).items() if settings[name] is None}
+        draft = type(self)(**settings | brought)  # so that a failure leaves an earlier fit whole
         draft._check(data)
         with isolated(resolve_seed(self.random_state)):
-            context = draft._read(model, data, y, validation, transfer)
+            context = draft._read(model, data, y, validation, transfer, groups)
             if draft._keeps_weights():
-                warn_if_at_chance(context)
+                warn_of_labels(context)
             warn_if_no_softmax(context, declared=draft.output is not None)
             draft._solve_and_calibrate(context)
             warn_if_memorised(context, draft.predictor_.reference)
         for name in fitted_state(self):
             delattr(self, name)
-        self.__dict__.update(vars(draft))
+        self.__dict__.update({name: value for name, value in vars(draft).items() if name not in brought})
+        if "preprocess" in brought:
+            self.preprocess_ = brought["preprocess"]
         return self
 
-    def _read(self, model: Any, data: Any, y: Any, validation: Any, transfer: Any) -> FitContext:
+    def _read(self, model: Any, data: Any, y: Any, validation: Any, transfer: Any, groups: Any) -> FitContext:
         """Inspect the model, refuse it if the method cannot use it, and only then read the data, once."""
-        reader, need = Reader(self, self._reads_layers()), self._data_needed()
+        reader, need = Reader(self, self._reads_layers(), groups), self._data_needed()
         context, batches, validation = reader.open(model, data, y, validation)
+        Nested(self).check_network(context.network)
         if need is Need.ALL_ROWS:
             context.network.require_separable(f"{type(self).__name__} with these settings trains on the inputs, so it")
-        self._check_network(context.network)
         return reader.read(context, batches, validation, transfer, need)
 
     def _solve_and_calibrate(self, context: FitContext) -> None:
@@ -524,9 +552,14 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         """Write `to_module()` as ONNX with a free batch size, traced on the batch `example`. Needs the extra "onnx"."""
         inputs, network = next(read_batches(self, example)).inputs, self.predictor_.network
         network.require_separable("An export with a free batch size")
+        if network.has_windows:
+            raise ValueError("ONNX cannot express where the model's windows lie. Fit and export the inner network.")
         module: Any = self.to_module()
         write_onnx(
-            module, network.prepare(inputs), path, sequences=network.mask is not None or network.task.name == "tokens"
+            module,
+            network.prepare(inputs),
+            path,
+            sequences=network.mask is not None or network.pad_value is not None or network.task.name == "tokens",
         )
 
     def __sklearn_clone__(self: E) -> E:
@@ -554,6 +587,8 @@ class Nested:
         self.estimator._check(data)
 
     def check_network(self, network: Network) -> None:
+        if self.estimator._runs_network():
+            network.require_model(type(self.estimator).__name__)
         self.estimator._check_network(network)
 
     def data_needed(self) -> Need:

@@ -121,11 +121,16 @@ class DirichletDistiller(DirichletEstimator):
     def _reads_layers(self) -> bool:
         return self.support
 
+    def _runs_network(self) -> bool:
+        return False  # the part that does is refused by its own name
+
     def _check_network(self, network: Network) -> None:
         check_teacher_network(self.teacher, network)
         if isinstance(self._student, NetworkStudent):
+            network.require_model("NetworkStudent")
             network.require_separable("A network student trains on the inputs, so it")
         if self.flow:
+            network.require_model("A flow")
             network.require_separable("A flow learns from perturbed rows, so it")
 
     def _solve(self, context: FitContext) -> nn.Module:

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from . import methods, students, teachers
+from . import methods, monitoring, students, teachers
 from .data.signature import Signature
-from .data.task_signature import TaskSignature
 from .distiller import DirichletDistiller
 from .fitting.reference import Reference
 from .fitting.risk import RiskModel
@@ -14,11 +13,9 @@ from .fitting.sketch import Sketch
 from .inference.correction import Cloud, Correction, Kernel, Scale, Source, Taught
 from .inference.export import UncertaintyModule
 from .inference.predictor import Predictor
+from .models.built_in import Precomputed, TableNetwork
 from .models.headed import NetworkWithHead
 from .models.network import Network
-from .models.table_network import TableNetwork
-from .models.task_network import TaskNetwork
-from .monitoring.monitor import Monitor
 from .pipeline import Pipeline
 from .refinement.flow import FlowHead
 from .refinement.simplex_flow import SimplexFlow
@@ -31,10 +28,10 @@ from .storage.schema import register
 SAVED: dict[str, type] = {  # by their names in files, which never change
     "dirichlet-distiller": DirichletDistiller,
     "flow-head": FlowHead,
-    "monitor": Monitor,
     "network": Network,
     "network-with-head": NetworkWithHead,
     "pipeline": Pipeline,
+    "precomputed": Precomputed,
     "predictor": Predictor,
     "reference": Reference,
     "risk-model": RiskModel,
@@ -42,9 +39,7 @@ SAVED: dict[str, type] = {  # by their names in files, which never change
     "simplex-flow": SimplexFlow,
     "sketch": Sketch,
     "table-network": TableNetwork,
-    "task/network": TaskNetwork,
     "task/row-score": RowScore,
-    "task/signature": TaskSignature,
     "uncertainty-module": UncertaintyModule,
     "update/cloud": Cloud,
     "update/correction": Correction,
@@ -53,7 +48,7 @@ SAVED: dict[str, type] = {  # by their names in files, which never change
     "update/source": Source,
     "update/taught": Taught,
 }
-register(SAVED, students.SAVED, teachers.SAVED, methods.SAVED, legacy.SAVED)
+register(SAVED, students.SAVED, teachers.SAVED, methods.SAVED, monitoring.SAVED, legacy.SAVED)
 restore_old_paths()
 
 

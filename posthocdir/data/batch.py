@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..runtime.arrays import picker
 from ..runtime.precision import has_float64
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .values import tensors_in
 
 BATCH_ROWS = 256
@@ -51,6 +52,7 @@ class Batch:
     extra: dict[str, Tensor] = field(default_factory=dict)
     limit: int | None = None  # the size of the user's batches, which no call of their model may exceed
     start: int = 0  # how many rows were read before it
+    items: np.ndarray | None = None  # the raw items that its inputs were made from, for a report to show
 
     def __len__(self) -> int:
         return len(self.inputs.wanted if isinstance(self.inputs, Whole) else next(iter(self.inputs.values())))
@@ -109,6 +111,8 @@ class Batch:
 
     def take(self, index: Tensor | slice) -> "Batch":
         taken = self.map(picker(index))
+        if self.items is not None:
+            taken = replace(taken, items=self.items[index if isinstance(index, slice) else index.numpy(force=True)])
         return taken.with_inputs(self.inputs.take(index)) if isinstance(self.inputs, Whole) else taken
 
     def with_inputs(self, inputs: dict[str, Any]) -> "Batch":
@@ -129,6 +133,7 @@ def concatenate(batches: list[Batch]) -> Batch:
         None if first.y is None else torch.cat([batch.labels for batch in batches]),
         {key: torch.cat([batch.extra[key] for batch in batches]) for key in shared},
         max((batch.limit for batch in batches if batch.limit), default=None),
+        items=None if any(batch.items is None for batch in batches) else np.concatenate([b.items for b in batches]),
     )
 
 
@@ -146,10 +151,27 @@ def check_finite(tensors: Iterable[Tensor], what: str, cure: str, batch: Batch |
             raise ValueError(f"{what} contain {'NaN' if tensor.isnan().any() else 'infinity'}{where}. {cure}")
 
 
-def check_inputs(batch: Batch) -> None:
-    dense = (tensor for tensor in tensors_in(batch.inputs, depth=5) if tensor.layout is torch.strided)
-    check_finite(dense, "The inputs", "Impute or drop those values first.", batch)
+def _input_tensors(batch: Batch) -> list[Tensor]:
+    return [x for x in tensors_in(batch.inputs, depth=5) if x.layout is torch.strided and x.is_floating_point()]
+
+
+def has_gaps(batch: Batch) -> bool:
+    """Whether any input is NaN or infinite."""
+    return not all(x.sum().isfinite() or x.isfinite().all() for x in _input_tensors(batch))
+
+
+def check_inputs(batch: Batch, may_be_filled: bool = True) -> None:
+    """Refuse infinity, and NaN too unless it `may_be_filled` by the model."""
+    if has_gaps(batch):
+        tensors = (x.masked_fill(x.isnan(), 0) if may_be_filled else x for x in _input_tensors(batch))
+        check_finite(tensors, "The inputs", "Impute or drop those values first.", batch)
 
 
 def check_logits(logits: Tensor, batch: Batch | None = None) -> None:
+    """Refuse logits that are not finite, and blame the inputs of those rows if they are not either."""
+    if logits.sum().isfinite() or logits.isfinite().all():
+        return
+    if batch is not None and len(logits) == len(batch):
+        failed = ~logits.isfinite().reshape(len(batch), -1).all(1).cpu()
+        check_inputs(batch.with_extra(position=batch.positions).take(failed) if batch.separable else batch, False)
     check_finite([logits], "The model's logits", "Check its weights, and the scale of the inputs.", batch)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSam
 
 from ..runtime.arrays import as_array
 from ..runtime.generators import borrowed_iteration
-from ..tasks.one_class import are_class_indices, is_one_hot, looks_like_labels
+from ..tasks.labels import are_class_indices, is_one_hot, looks_like_labels
 from .batch import rows_per_batch
 from .signature import Signature
 from .values import Collated, as_input, is_array, is_edge_list, is_opaque, is_sequence
@@ -25,7 +25,7 @@ class MisreadError(ValueError):
     """What was read as a batch does not make one for the model."""
 
 
-class Stream(NamedTuple):
+class RawBatches(NamedTuple):
     batches: Iterator[Any]
     as_given: bool  # whether the user made these batches, so that their size is a limit
 
@@ -53,7 +53,8 @@ def _length(leaf: Any) -> int | None:
 
 def _slice(item: Any, rows: slice) -> Any:
     if isinstance(item, Mapping):
-        return {key: _slice(value, rows) for key, value in item.items()}
+        parts = {key: tuple(part) if key == "layers" and is_sequence(part) else part for key, part in item.items()}
+        return {key: _slice(part, rows) for key, part in parts.items()}
     if isinstance(item, tuple):
         return tuple(_slice(value, rows) for value in item)
     return item if _length(item) is None else getattr(item, "iloc", item)[rows]
@@ -94,9 +95,9 @@ def _collated(batches: Iterable[Any]) -> Iterator[Any]:
         ) from error
 
 
-def _examples(examples: Iterable[Any], most: int | None) -> Stream:
+def _examples(examples: Iterable[Any], most: int | None) -> RawBatches:
     examples, size = iter(examples), min(most or EXAMPLES_PER_BATCH, EXAMPLES_PER_BATCH)
-    return Stream(_collated(map(default_collate, iter(lambda: list(islice(examples, size)), []))), False)
+    return RawBatches(_collated(map(default_collate, iter(lambda: list(islice(examples, size)), []))), False)
 
 
 def _loader_batches(loader: DataLoader) -> Iterator[Any]:
@@ -155,7 +156,7 @@ def raw_batches(
     input_ndim: int | None = None,
     most: int | None = None,
     batched: bool | None = None,
-) -> Stream:
+) -> RawBatches:
     """The user's batches, or batches of at most `most` rows cut from their arrays or examples.
 
     What is known of the model's inputs tells a list of examples from a list of batches, unless `batched` says it.
@@ -163,21 +164,23 @@ def raw_batches(
     if hasattr(data, "column_names"):  # from Hugging Face
         if isinstance(data, Mapping):
             raise TypeError(f"The data holds the splits {list(data)}. Pass one of them.")
-        return Stream(borrowed_iteration(data.iter(min(most or EXAMPLES_PER_BATCH, EXAMPLES_PER_BATCH))), False)
+        return RawBatches(borrowed_iteration(data.iter(min(most or EXAMPLES_PER_BATCH, EXAMPLES_PER_BATCH))), False)
     if isinstance(data, list) and data and _leaves(data)[0] is data and not any(map(is_opaque, _leaves(data[0]))):
         data = (as_input(data, "The input"),)  # rows of plain Python values
     elif isinstance(data, list) and _is_one_batch(data, signature, input_count):
         data = tuple(data)
     if sparse.issparse(data):
         data = data.tocsr()
+    if isinstance(data, np.lib.npyio.NpzFile):  # which would read an array anew for each batch
+        data = dict(data)
     if is_opaque(data) or (_nests(data) and any(is_opaque(leaf) for leaf in _leaves(data))) or _holds_edges(data):
-        return Stream(iter([data]), True)
+        return RawBatches(iter([data]), True)
     if isinstance(data, tuple):
         data = tuple(part.tocsr() if sparse.issparse(part) else part for part in data)
     if is_array(data) or _nests(data):
-        return Stream(_chunks(data, most), False)
+        return RawBatches(_chunks(data, most), False)
     if isinstance(data, DataLoader):
-        return Stream(_loader_batches(data), True)
+        return RawBatches(_loader_batches(data), True)
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         if len(data) and any(map(is_opaque, _leaves(next(borrowed_iteration(data[i] for i in [0]))))):  # type: ignore[arg-type]
             raise TypeError("This data set's examples cannot be collated here. Pass the DataLoader that batches them.")
@@ -193,7 +196,7 @@ def raw_batches(
         # a data set yields examples unless its labels show otherwise
         bare = isinstance(data, IterableDataset) and input_ndim is None and is_array(_leaves(head[0])[-1])
         batched = not (bare and len(_leaves(head[0])) == 1) and holds_rows(head[0], signature, input_ndim)
-    return Stream(chain(head, items), True) if batched else _examples(chain(head, items), most)
+    return RawBatches(chain(head, items), True) if batched else _examples(chain(head, items), most)
 
 
 def _holds_edges(data: Any) -> bool:

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..runtime.arrays import as_array
 from ..runtime.fitted import FittedModule
-from ..tasks.one_class import are_class_indices, looks_like_labels
+from ..tasks.labels import are_class_indices, looks_like_labels
 from .values import Collated, as_input, is_array, is_opaque, is_sequence, is_text, row_count, rows_first
 
 LABEL_KEYS = ("label", "labels", "y", "target", "targets")
+MASK_KEYS = ("mask", "masks")  # labels too, for a segmenter that does not take them
 UNEVALUATED: dict[str, Any] = {}  # annotations may name what was imported for type checkers only
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -36,9 +38,14 @@ class Signature(FittedModule):
     unpacked: bool  # whether the user's own function split the batches
     spread: bool = True  # whether a list at the front of a batch holds several inputs, and is not itself one
     order: Sequence[str] = ()  # the keys of a dict batch, as the model and then the first such batch list them
+    task: str | None = None  # whose labels, as masks or tags, may be shaped like inputs
+    stored: bool = False  # whether the batches hold a model's saved outputs, in place of its inputs
+    preprocessed: bool = False  # whether the user's own function made the inputs, from raw items
+    apart: Sequence[str] = ()  # the columns of a DataFrame that named its groups, and are no inputs
+    label_names: Sequence[str] = ()  # of the model's outputs, by its configuration or by its training folder
 
     @classmethod
-    def of(cls, model: nn.Module, unpacked: bool) -> "Signature":
+    def of(cls, model: nn.Module, **fields: Any) -> "Signature":
         if isinstance(model, torch.jit.ScriptModule):
             arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
             names, required = [a.name for a in arguments], sum(not a.has_default_value() for a in arguments)
@@ -48,7 +55,7 @@ class Signature(FittedModule):
             named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
             names, required = [p.name for p in named], sum(p.default is p.empty for p in named)
             any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        fields = {"names": names, "required": max(required, 1), "any_keyword": any_keyword, "unpacked": unpacked}
+        fields |= {"names": names, "required": max(required, 1), "any_keyword": any_keyword}
         return cls(**fields, positions=None, spread=True, order=names)
 
     def learn(self, batch: Any, unpack: Unpack | None) -> None:
@@ -61,7 +68,13 @@ class Signature(FittedModule):
 
     def ends_in_labels(self, parts: list) -> bool:
         """Whether a list of arrays is one batch whose labels are shaped as an input could be, as a task's are."""
-        return False
+        if self.task is None or not parts[0].shape[:1] or not parts[0].shape[0]:
+            return False
+        first, last = as_array(parts[0]), as_array(parts[-1])
+        if last.dtype.kind not in "biuf" or not _whole(last):
+            return False
+        tags = last.shape == first.shape and (last.min() < 0 <= first.min() or 2 * int(last.max()) < first.max())
+        return bool(tags or last.ndim != first.ndim or not _whole(first))
 
     def _could_spread(self, parts: list) -> bool:
         vectors = all(np.ndim(part) == 1 for part in parts if is_array(part))
@@ -93,14 +106,29 @@ class Signature(FittedModule):
         count = self.positions or self.count_inputs(batch)
         return batch[:count], batch[count] if len(batch) > count else None
 
+    def _label_keys(self, batch: Mapping) -> list[str]:
+        """The keys that hold labels, the likeliest first."""
+        masks = [key for key in MASK_KEYS if self.task == "pixels" and key not in self.names]
+        return [key for key in (*LABEL_KEYS, *masks) if key in batch and key not in self._needed]
+
     def _keyed_labels(self, batch: Mapping) -> Any:
-        return next((batch[key] for key in LABEL_KEYS if key in batch and key not in self._needed), None)
+        return next((batch[key] for key in self._label_keys(batch)), None)
+
+    def other_labels(self, batch: Any, inputs: Mapping[str, Any], labels: Any) -> dict[str, Any]:
+        """The items of a batch that the model does not get, and that have the labels' form, by their key or place."""
+        items = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if is_sequence(batch) else ()
+        return {
+            repr(key): item
+            for key, item in items
+            if item is not labels and not {str(key), f"[{key}]"} & inputs.keys()
+            if is_array(item) and is_array(labels) and item.shape == labels.shape and _whole(as_array(item))
+        }
 
     def main_input(self, item: Any) -> Any:
         """The part of a batch or an example that holds its first input, as far as can be told without splitting it."""
         if isinstance(item, Mapping):
-            keys = [key for key in self.order if key in item and key not in LABEL_KEYS]
-            return item[keys[0]] if keys else {key: value for key, value in item.items() if key not in LABEL_KEYS}
+            rest = {key: value for key, value in item.items() if key not in (*LABEL_KEYS, *self._label_keys(item))}
+            return next((rest[key] for key in self.order if key in rest), rest)
         return self.main_input(item[0]) if is_sequence(item) and any(map(_is_part, item)) else item
 
     def labels_at_a_glance(self, item: Any) -> Any:
@@ -121,16 +149,27 @@ class Signature(FittedModule):
 
     def count_inputs(self, batch: tuple | list) -> int:
         count = self.required
-        while count < min(len(batch), len(self.names)) and not looks_like_labels(batch[count]):
+        while count < min(len(batch), len(self.names) or len(batch)) and self._is_input(batch, count):
             count += 1
-        if not self.names:  # forward(*inputs) says nothing, so go by the shapes
-            count = next((i for i in range(1, len(batch)) if looks_like_labels(batch[i])), len(batch))
-        if len(batch) - count > 1 and count < len(self.names):
+        if len(batch) - count > 1 and count < len(self.names) and not (self.task and self.names[count] in LABEL_KEYS):
             raise ValueError(
                 f"Item {count} of each batch could be the labels or the model's argument {self.names[count]!r}. "
                 + UNPACK_HINT
             )
         return count
+
+    def _is_input(self, batch: tuple | list, position: int) -> bool:
+        """For an item that the model could take and does not need. A task's last is the labels, unless plainly not."""
+        if self.task is None:
+            return not looks_like_labels(batch[position])
+        if (self.names and self.names[position] in LABEL_KEYS) or not is_array(batch[position]):
+            return False
+        values = as_array(batch[position])
+        if values.dtype.kind == "f" and not _whole(values):
+            return True
+        if position < len(batch) - 1:
+            return is_array(batch[position + 1]) and np.ndim(batch[position + 1]) >= min(values.ndim, 2)
+        return values.shape == np.shape(batch[0])[:2] and is_padding_mask(values)
 
     def inputs(self, inputs: Any, rows: int | None = None) -> dict[str, Any]:
         """Values keyed for `call`, in one order however a dict lists them, since the first is the main input."""
@@ -138,8 +177,9 @@ class Signature(FittedModule):
             several = is_sequence(inputs) and (not isinstance(inputs, Collated) or self._could_spread(inputs))
             parts = inputs if several and not isinstance(inputs[0], str) else [inputs]
             return {str(position): as_input(part, "An input", rows) for position, part in enumerate(parts)}
+        inputs, label_keys = _saved_outputs(inputs) if self.stored else inputs, self._label_keys(inputs)
         given = {key: inputs[key] for key in (*self.order, *inputs) if key in inputs}
-        given = {k: v for k, v in given.items() if v is not None and (k not in LABEL_KEYS or k in self._needed)}
+        given = {key: value for key, value in given.items() if value is not None and key not in label_keys}
         keys = [
             key
             for key, value in given.items()
@@ -158,6 +198,33 @@ class Signature(FittedModule):
     def name_of(self, key: str) -> str:
         """The parameter that an input goes to, where that is known."""
         return self.names[int(key)] if key.isdigit() and int(key) < len(self.names) else key.strip("[]")
+
+
+def _whole(values: np.ndarray) -> bool:
+    known = values[values == values] if values.dtype.kind == "f" else values
+    return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((known == known.round()).all()))
+
+
+def is_padding_mask(values: Any) -> bool:
+    """Whether each row is a run of ones and a run of zeros, in the same order as the others."""
+    values = as_array(values)
+    if values.ndim != 2 or not np.isin(values, (0, 1)).all():
+        return False
+    steps = np.diff(values.astype(np.int8))
+    return bool((steps <= 0).all() or (steps >= 0).all())
+
+
+def _saved_outputs(batch: Mapping) -> dict[str, Any]:
+    """The arrays of ``fit("precomputed", ...)``, with a key for each of the layers."""
+    if "logits" not in batch:
+        raise ValueError(
+            f"The precomputed arrays have the keys {list(batch)}. Pass 'logits' and, where you have them, 'features', "
+            "'layers' and 'labels'."
+        )
+    layers = batch.get("layers")
+    layers = [] if layers is None else layers if is_sequence(layers) else [layers]
+    named = {key: batch[key] for key in ("logits", "features", "attention_mask") if key in batch}
+    return named | {f"layer{i}": layer for i, layer in enumerate(layers)}
 
 
 def _is_part(value: Any) -> bool:

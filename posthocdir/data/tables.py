@@ -9,7 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from ..runtime import draws
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .batch import Batch, check_inputs, rows_per_batch
 from .duplicates import first_of_each, keyed
 from .values import to_tensor
@@ -34,7 +34,7 @@ class Table:
     def check(self) -> None:
         if not np.isfinite(self.x.data if sparse.issparse(self.x) else self.x).all():
             for batch in self:
-                check_inputs(batch)
+                check_inputs(batch, may_be_filled=False)
 
     def where(self, keep: np.ndarray) -> "Table":
         return self if keep.all() else Table(self.x[keep], self.y[keep])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Batch, concatenate
+from ..data.groups import RowValues
 from ..data.rows import Rows
 from ..data.stream import Stream
 from ..models.activations import Activations
@@ -81,6 +82,11 @@ class HeldOut:
         """Those of `positions`, if they may set a temperature. Some may be `UNLABELLED`."""
         return self.positions.y if self.validated and self.rows.labelled else None
 
+    @property
+    def units(self) -> np.ndarray | None:
+        """Each row's group, if they were given."""
+        return self.rows.column("groups").numpy() if "groups" in self.rows.groups[0].extra else None
+
     def seen_by(self, network: Network) -> "HeldOut":
         return self if network is self.network else replace(self, network=network)
 
@@ -94,6 +100,7 @@ class FitContext:
     verbose: Verbose
     data: Any = None  # as the user gave it
     limit: int | None = None  # the size of the user's batches, to which their arrays are cut too
+    groups: RowValues | None = None  # those of `data`
     rows: Rows = field(default_factory=Rows)  # training rows: all for a method that trains, or else a sample
     held: Rows = field(default_factory=Rows)  # validation rows, or a share held back from `rows`
     transfer: Rows = field(default_factory=Rows)

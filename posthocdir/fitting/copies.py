@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data.rows import Rows
 from ..models.activations import Activations
 from ..models.network import Network
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .perturbations import traced_copies
 
 MOST_COPIES = 2048

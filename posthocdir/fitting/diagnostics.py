@@ -1,6 +1,5 @@
 """Warnings about a model that does too well, too badly or too oddly on its rows for the answers to be trusted."""
 
-import math
 import warnings
 
 import numpy as np
@@ -9,15 +8,17 @@ from scipy.stats import hypergeom
 from torch import Tensor
 
 from ..data.duplicates import share_copied
-from ..tasks.one_class import NO_REGRESSION, UNLABELLED
+from ..data.rows import Rows
+from ..tasks.labels import NO_REGRESSION
 from .context import FitContext, HeldOut
+from .label_audit import LabelAudit
 from .reference import UNKNOWN, Reference
 
 MEMORISED_ERROR = 0.005
 TELLING_ROWS = 100  # this many validation rows without one error are suspect
 COPIED_SHARE = 0.1
 SIGNIFICANT = 1e-3
-ACCURACY_ROWS = 256  # of the training rows, where the held-out ones have no labels
+AUDITED_ROWS = 256  # of the training rows
 CURE = "Pass validation= rows that the model was not trained on; a hundred are enough, with or without labels."
 FEWEST_ROWS = 20  # that can show outputs to be no softmax's
 FEW_OUTPUTS = 16  # with more, Adam moves all of a softmax's logits together too
@@ -53,7 +54,9 @@ def warn_if_memorised(context: FitContext, reference: Reference | None) -> None:
         suspect, rows = True, f"validation rows: {share:.0%} or more of them are copies of training rows"
         cure = f"{CURE} If you oversample, do it after the split."
     else:
-        suspect = context.network.origin == "given" and len(shares) >= TELLING_ROWS
+        suspect = (context.network.origin == "given" or context.network.signature.stored) and len(
+            shares
+        ) >= TELLING_ROWS
         suspect = suspect and error < MEMORISED_ERROR / (5 if single else 25)
         rows = "validation rows, as if it had been trained on them: it makes next to no errors on them"
         cure = f"{CURE} If yours are such rows, the task is just easy."
@@ -84,31 +87,24 @@ def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promi
         )
 
 
-def warn_if_at_chance(context: FitContext) -> None:
-    """Warn if the model agrees with the labels about as often as it would with shuffled ones."""
-    task, held_out = context.network.task, context.held_out
-    if task.likelihood.independent or not (context.held.labelled or context.rows.labelled):
-        return
-    if not context.held.labelled:
-        rows = context.rows.only_labelled()
-        step = -(-len(rows) // (ACCURACY_ROWS if task.single else ACCURACY_ROWS // 32))
-        held_out = HeldOut(context.network, rows.where(torch.arange(len(rows)) % step == 0), validated=False)
-    _warn_of_guessing(held_out.activations.logits, held_out.positions.labels, f"{task.unit}s")
-
-
-def _warn_of_guessing(logits: Tensor, labels: Tensor, units: str) -> None:
-    known, classes = labels != UNLABELLED, logits.shape[1]
-    predicted, y = logits.argmax(1)[known], labels[known]
-    shares = [part.bincount(minlength=classes) / len(y) for part in (predicted, y)]
-    chance = float(shares[0] @ shares[1]) if len(y.unique()) > 1 else 1 / classes
-    accuracy, noise = float((predicted == y).float().mean()), math.sqrt(chance * (1 - chance) / len(y))
-    if len(y) >= 10 and accuracy - chance <= min(3 * noise, 0.3 * (1 - chance)):
-        warnings.warn(
-            f"The model's accuracy is at chance: {accuracy:.1%} on {len(y)} labelled {units}, where guessing gives "
-            f"{chance:.1%}. Check that its weights are loaded, that the inputs are prepared as in training, and that "
-            f"the labels match its {classes} outputs. If those are not its class scores, pass head= to choose others.",
-            stacklevel=4,
-        )
+def warn_of_labels(context: FitContext) -> None:
+    """Compare the predictions with the labels of the held-out rows, and then with those of some training rows."""
+    network, rows = context.network, context.rows.only_labelled() if context.rows.labelled else Rows()
+    step = -(-len(rows) // (AUDITED_ROWS // 16 if network.task.layout.has_positions else AUDITED_ROWS))
+    training = HeldOut(network, rows.where(torch.arange(len(rows)) % step == 0) if step else rows, validated=False)
+    sets = {"the validation rows" if context.validated else "the data": context.held_out}
+    if context.validated and network.origin == "given" or not context.held.labelled:
+        sets["the training rows"] = training
+    for what, held_out in sets.items():
+        audit = LabelAudit(network.task, context.classes, what)
+        for batch, maps in held_out.maps() if held_out.rows.labelled else ():
+            found = {
+                "y": network.labels_on(batch, maps.logits),
+                "label": network.task.likelihood.choices(maps.logits).argmax(1),
+            }
+            audit.add({name: network.task.arranged(x).numpy() for name, x in found.items()}, batch)
+        if audit.warn():
+            return
 
 
 def warn_if_no_softmax(context: FitContext, declared: bool) -> None:
@@ -118,7 +114,7 @@ def warn_if_no_softmax(context: FitContext, declared: bool) -> None:
     if declared or labelled or network.output != "logits" or not network.task.single:
         return
     logits, stated = (
-        context.held_out.activations.logits,
+        context.held_out.activations.logits.clamp_min(-1e4),
         getattr(getattr(network.model, "config", 0), "problem_type", 0),
     )
     if stated in ("regression", "multi_label_classification"):

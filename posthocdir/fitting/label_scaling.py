@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 
 FIXED = 1e-4  # a width that holds its parameter still
 SLOPE_WIDTHS, OFFSET_WIDTHS = (FIXED, 0.05, 0.15, 0.4, 1.0), (FIXED, 0.15, 0.4, 1.0, 2.5)

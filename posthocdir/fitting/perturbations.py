@@ -83,8 +83,8 @@ def swap_tokens(ids: Tensor, real: Tensor | None, share: Tensor | None = None) -
     share = 0.2 + 0.8 * draws.rand(len(ids), *[1] * (ids.ndim - 1)) if share is None else share
     chosen = draws.rand(ids.shape) < share
     if real is not None and real.shape == ids.shape:
-        inner = real & real.roll(1, 1) & real.roll(-1, 1)  # special tokens sit at the two ends
-        inner[:, 0] = inner[:, -1] = False
+        inner = real & real.roll(1, -1) & real.roll(-1, -1)  # special tokens sit at the two ends
+        inner[..., 0] = inner[..., -1] = False
         chosen &= inner & inner.roll(1, 0)
     return torch.where(chosen, ids.roll(1, 0), ids)
 
@@ -109,11 +109,14 @@ def _perturbed(batch: Batch, network: Network, turn: int, ranges: dict[str, tupl
         if key in ranges:
             kinds = IMAGES if x.ndim == 4 else VECTORS
             kind, keeps = kinds[turn % len(kinds)]
-            changed = kind(_channels_first(x).float(), strength).clamp(*ranges[key]).to(x.dtype)
-            inputs[key] = changed.permute(0, 2, 3, 1).contiguous() if has_channels_last(x) else changed
+            x, (low, high) = _channels_first(x), ranges[key]
+            changed = (
+                kind(x.float().where(x == x, (low + high) / 2), strength).clamp(low, high).to(x.dtype).where(x == x, x)
+            )
+            inputs[key] = changed.permute(0, 2, 3, 1).contiguous() if has_channels_last(batch.inputs[key]) else changed
             keeps_label = keeps_label and keeps
-        elif position == 0 and key != network.mask_key(batch.inputs):
-            inputs[key] = swap_tokens(x, network.real_positions(batch.inputs), strength / 2)
+        elif position == 0 and key != network.padding.key(batch.inputs):
+            inputs[key] = swap_tokens(x, network.padding.real(batch.inputs), strength / 2)
     return replace(batch, inputs=inputs, y=None, extra={"keeps_label": torch.full((len(batch),), keeps_label)})
 
 
@@ -121,9 +124,13 @@ def _ranges(group: Batch, network: Network) -> dict[str, tuple[Tensor, Tensor]]:
     """The bounds of each floating-point input. A model may rely on them, as a logarithm or a cast to an index does."""
     ranges = {}
     for key, x in group.inputs.items():
-        if key != network.mask_key(group.inputs) and (x.is_floating_point() or all(network.float_inputs)):
+        if key != network.padding.key(group.inputs) and (x.is_floating_point() or all(network.float_inputs)):
             x, over = _channels_first(x), (0, 2, 3) if x.ndim == 4 else 0
-            ranges[key] = x.amin(over, keepdim=True).float(), x.amax(over, keepdim=True).float()
+            low, high = (x.float().where(x == x, end) for end in (torch.inf, -torch.inf))  # the model may fill in NaN
+            ranges[key] = (
+                low.amin(over, keepdim=True).nan_to_num(0, 0),
+                high.amax(over, keepdim=True).nan_to_num(0, 0, 0),
+            )
     return ranges
 
 
@@ -134,7 +141,7 @@ def perturb(batch: Batch, network: Network) -> Batch:
 
 def traced_copies(rows: Rows, network: Network, count: int) -> Rows:
     """`perturbed_rows`, with the columns "source", the row that each was made from, and "keeps_label"."""
-    if not rows.separable or not len(rows):
+    if not rows.separable or not len(rows) or network.signature.stored:
         return Rows()
     share, start = count / len(rows), 0
     batches: list[Batch] = []

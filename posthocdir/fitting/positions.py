@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,25 +9,27 @@ from torch import Tensor
 from ..data.batch import Batch
 from ..models.activations import Activations
 from ..models.network import Network
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 
 MOST_POSITIONS = 20_000  # in a sample
 POSITIONS_PER_ROW = 512  # so that a few large rows cannot fill it
-MARKER_ROWS = 16
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1)
 
 
+def all_are_familiar(network: Network) -> bool:
+    """Whether a position without a label is ordinary data, as a word's later pieces and [CLS] are.
+
+    A void pixel belongs to none of the classes, and a graph's unlabelled nodes are those of another split.
+    """
+    return network.task.name == "tokens" and network.batching != "opaque"
+
+
 def sampled_positions(
-    network: Network,
-    batch: Batch,
-    maps: Activations,
-    keys: Tensor,
-    most: int | None = None,
-    markers: Tensor | None = None,
+    network: Network, batch: Batch, maps: Activations, keys: Tensor, most: int | None = None
 ) -> Batch:
     """Flat activations and labels of at most `most` positions of each row, in the order of the rows.
 
-    Padding is left out and, where the batch has labels, so is a position without one, unless it holds one of `markers`.
+    Padding is left out, and so is a position without a label among others that have one, unless `all_are_familiar`.
     The choice follows from the rows' random `keys` alone, so the same rows give the same positions again. The columns
     are each position's random "key", its "row_key", and its "index" among all of the batch's.
     """
@@ -37,9 +37,7 @@ def sampled_positions(
     if not layout.has_positions:
         return Batch(maps.columns(), y, {"key": keys, "row_key": keys, "index": torch.arange(len(y))})
     y = layout.picked(y if network.task.likelihood.independent else y[:, None], maps.features)
-    used = (y != UNLABELLED).any(1).flatten(1) | (batch.y is None)
-    if markers is not None and len(markers):
-        used |= torch.isin(next(iter(batch.inputs.values()))[:, : used.shape[1]].cpu(), markers)
+    used = (y != UNLABELLED).any(1).flatten(1) | (batch.y is None or all_are_familiar(network))
     if (real := network.real(batch.inputs, maps.logits)) is not None:
         used &= real.cpu()
     own_keys = (keys[:, None] + GOLDEN * torch.arange(used.shape[1], dtype=torch.float64)) % 1
@@ -66,26 +64,3 @@ def small_batches(network: Network, batches: Iterable[Batch]) -> Iterator[Batch]
 
 def no_positions_error(which: str) -> ValueError:
     return ValueError(f"Every position of the {which} rows is padding or ignored. Pass some labels, or none.")
-
-
-def with_markers(network: Network, batches: Iterator[Batch]) -> tuple[Iterator[Batch], Tensor | None]:
-    """The same batches, and the ids that each of the first rows holds without a label, as [CLS] and [SEP] are.
-
-    Left out of the sample they would look unfamiliar, and so would every row.
-    """
-    if network.task.name != "tokens" or network.batching == "opaque" or network.float_inputs[0]:
-        return batches, None
-    first: list[Batch] = []
-    common: Any = None
-    for batch in batches:
-        first.append(batch.map(torch.clone))  # a loader may reuse its buffers
-        ids = next(iter(batch.inputs.values()))
-        if batch.y is None or batch.y.shape != ids.shape:
-            return chain(first, batches), None
-        for row, unlabelled in zip(ids, batch.y == UNLABELLED, strict=True):
-            own = set(row[unlabelled].tolist())
-            common = own if common is None else common & own
-        if sum(map(len, first)) >= MARKER_ROWS:
-            break
-    enough = sum(map(len, first)) >= MARKER_ROWS
-    return chain(first, batches), torch.tensor(sorted(common), dtype=torch.long) if enough else None

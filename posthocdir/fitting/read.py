@@ -15,30 +15,30 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
 
 from ..data import stream
-from ..data.batch import Batch, check_inputs
-from ..data.batches import NO_ROWS, MisreadError, holds_rows, is_one_shot, raw_batches
-from ..data.columns import TABLE_CHECKS, Checked, checked_columns, with_checked_names
+from ..data.batch import Batch, check_inputs, has_gaps
+from ..data.batches import NO_ROWS, MisreadError, holds_rows, is_one_shot
+from ..data.columns import TABLE_CHECKS, Checked
 from ..data.duplicates import first_of_each, keyed
+from ..data.groups import Grouped, grouped, held_groups
 from ..data.rows import Reservoir, Rows
-from ..data.signature import Signature, Unpack
+from ..data.signature import Signature
 from ..data.tables import Table
-from ..data.task_signature import TaskSignature
 from ..data.values import is_array, row_count
 from ..models.activations import Activations
-from ..models.calling import private_inputs
-from ..models.copies import is_model, not_a_model, private_copy, unwrap
+from ..models.built_in import Precomputed, table_network
+from ..models.calling import is_dispatched, private_inputs
+from ..models.copies import is_model, is_pipeline, not_a_model, private_copy, unwrap
 from ..models.discovery import inspect_model
-from ..models.feeding import as_batches, feed
+from ..models.feeding import as_batches, feed, preprocess_of, read_samples
 from ..models.fingerprint import fingerprint
 from ..models.network import Network
+from ..models.pretrained import configured_names
 from ..models.probe import FAILURES, Sample
-from ..models.table_network import table_network
-from ..models.task_discovery import inspect_task
 from ..runtime.generators import borrowed
 from ..runtime.progress import progress
-from ..tasks.one_class import NO_REGRESSION, UNLABELLED, check_classes, encode_labels
+from ..tasks.labels import NO_REGRESSION, UNLABELLED, check_classes, encode_labels
 from .context import FitContext, Need
-from .positions import no_positions_error, sampled_positions, small_batches, with_markers
+from .positions import no_positions_error, sampled_positions, small_batches
 from .summary import CHEAP_SQUARE, MAX_SQUARE, Summary
 from .training import Schedule, train_classifier
 
@@ -59,17 +59,18 @@ class Reader:
 
     settings: Any
     reads_layers: bool = False  # whether the method reads inner layers at each position, which takes a coarser grid
-
-    @property
-    def signature_type(self) -> type[Signature]:
-        return Signature if self.settings.task is None else TaskSignature
+    groups: Any = None  # each row's independent unit, as `fit` got it
 
     def open(self, model: Any, data: Any, y: Any, validation: Any) -> tuple[FitContext, Iterator[Batch], Any]:
         """A context with no rows yet, the training batches and the validation data, for either form of `fit`."""
-        settings = self.settings
+        settings, groups = self.settings, self.groups
+        if validation is not None and groups is not None:  # they matter only for the rows that calibrate
+            named = isinstance(groups, str)
+            if named or len(groups) == _known_rows(validation) or len(groups) != _known_rows(data):
+                validation = grouped(validation, groups=groups)
+            groups = groups if named else None
         if is_model(model):
-            data = checked_columns(settings, data if y is None else (data, y), reset=True)
-            return *self.wrap(model, data), validation
+            return *self.wrap(model, data if y is None else (data, y), groups=groups), validation
         if settings.task is not None:
             raise ValueError(f"task={settings.task!r} wraps a trained model, and trains none. Call fit(model, data).")
         if y is None and isinstance(data, tuple) and len(data) == 2 and is_array(data[0]):
@@ -79,34 +80,45 @@ class Reader:
                 f"{type(settings).__name__} requires y to be passed, but the target y is None. "
                 "Call fit(X, y) to train a network, or fit(model, data) with a trained torch.nn.Module."
             )
-        return self.train_on_table(model, data, y, validation)
+        return self.train_on_table(model, data, y, validation, groups)
 
-    def wrap(self, model: Any, data: Any, origin: str = "given") -> tuple[FitContext, Iterator[Batch]]:
+    def wrap(
+        self, model: Any, data: Any, origin: str = "given", groups: Any = None
+    ) -> tuple[FitContext, Iterator[Batch]]:
         """A context with no rows yet, and the whole stream of `data`, of which a few batches have been looked at."""
+        origin = "built-in" if isinstance(model, Precomputed) else origin
         try:
-            return self._wrap(model, data, origin, None)
+            return self._wrap(model, grouped(data, groups=groups), origin, None)
         except MisreadError:
             if isinstance(data, list):  # it may hold batches where examples were guessed, or the reverse
-                signature = self.signature_type.of(unwrap(model), unpacked=False)
                 with suppress(*FAILURES):
-                    return self._wrap(model, data, origin, not holds_rows(data[0], signature))
+                    batched = not holds_rows(data[0], self._signature(unwrap(model)))
+                    return self._wrap(model, grouped(data, groups=groups), origin, batched)
             raise
 
-    def _wrap(self, model: Any, data: Any, origin: str, batched: bool | None) -> tuple[FitContext, Iterator[Batch]]:
+    def _signature(self, module: nn.Module) -> Signature:
+        settings = self.settings
+        return Signature.of(
+            module,
+            task=settings.task,
+            unpacked=settings.unpack is not None,
+            preprocessed=preprocess_of(settings) is not None,
+            stored=isinstance(module, Precomputed),
+        )
+
+    def _wrap(self, model: Any, data: Grouped, origin: str, batched: bool | None) -> tuple[FitContext, Iterator[Batch]]:
         settings, original = self.settings, unwrap(model)
         module = _own_copy(original, settings.copy_model) if origin == "given" else original
         if settings.device is not None:
             module = _moved(module, torch.device(settings.device), settings.copy_model)
-        module.eval()
-        signature = self.signature_type.of(module, unpacked=settings.unpack is not None)
-        given = raw_batches(data, signature, signature.required, batched=batched)
-        samples = _split(with_checked_names(settings, given.batches, reset=True), signature, settings.unpack)
-        first = _lookahead(samples)
-        limit = max(row_count(sample.inputs) or 0 for sample in first) or None if given.as_given else None
+        signature = self._signature(module.eval())
+        samples = read_samples(settings, signature, data, batched=batched)
+        first = _lookahead(samples.stream)
+        limit = max(row_count(sample.inputs) or 0 for sample in first) or None if samples.as_given else None
         names = settings.classes
         if names is None and not isinstance(model, nn.Module):
             names = getattr(model, "classes", None)  # skorch
-        network = self.inspect(
+        network = inspect_model(
             module,
             first,
             signature,
@@ -115,42 +127,61 @@ class Reader:
             classes=names,
             output=settings.output,
             head=settings.head,
-            support_layers=settings.support_layers,
+            support_layers=settings.support_layers if self.reads_layers or settings.task is None else (),
+            coarse=self.reads_layers,
             origin=origin,
             fingerprint=fingerprint(module) if origin == "given" else "",
         )
-        context = FitContext(network, check_classes(names, network.n_classes), settings.verbose, data, limit)
+        own_names = [name for _, name in sorted(samples.label_names.items())]
+        guesses = (names for names in (configured_names(model), own_names) if len(names) == network.n_classes)
+        signature.label_names = next((names for names in guesses if names[0] != "LABEL_0"), [])
+        classes = check_classes(names, network.n_classes, may_repeat=is_pipeline(model))
+        context = FitContext(network, classes, settings.verbose, data.data, limit, groups=data.values.get("groups"))
 
         def reread() -> Iterator[Batch]:
-            again = raw_batches(data, signature, signature.required, batched=batched)
-            samples = (Sample(*signature.split(raw, settings.unpack)) for raw in again.batches)
-            return checked(as_batches(network, samples, context.classes, again.as_given))
+            again = read_samples(settings, signature, data.data, batched=batched)
+            return checked(network, as_batches(network, again, classes, settings.ignore_index))
 
-        context.reread = None if is_one_shot(data) else reread
-        return context, as_batches(network, chain(first, samples), context.classes, given.as_given)
+        context.reread = None if is_one_shot(data.data) else reread
+        return context, as_batches(
+            network, samples._replace(stream=chain(first, samples.stream)), classes, settings.ignore_index
+        )
 
-    def inspect(self, module: nn.Module, *arguments: Any, **settings: Any) -> Network:
-        if self.settings.task is None:
-            return inspect_model(module, *arguments, **settings)
-        settings |= {} if self.reads_layers else {"support_layers": ()}
-        return inspect_task(self.settings.task, module, *arguments, coarse=self.reads_layers, **settings)
-
-    def train_on_table(self, factory: Any, x: Any, y: Any, validation: Any) -> tuple[FitContext, Iterator[Batch], Any]:
+    def train_on_table(
+        self, factory: Any, x: Any, y: Any, validation: Any, groups: Any
+    ) -> tuple[FitContext, Iterator[Batch], Any]:
         """Train a new network on (x, y). Returns its context, the rows it was trained on, and ones that it was not."""
         if factory is not None and not callable(factory):
             raise not_a_model(factory)
+        units, apart = grouped(x, groups=groups).values.get("groups"), [groups] if isinstance(groups, str) else []
+        if units is not None and apart:
+            units.read(x)
+            x = x.drop(columns=apart)
         x, y = validate_data(self.settings, x, y, **TABLE_CHECKS)
         try:
             check_classification_targets(y)
         except ValueError as error:
             raise ValueError(f"{error} {NO_REGRESSION}" if y.dtype.kind == "f" else str(error)) from None
         classes = np.unique(y) if self.settings.classes is None else np.array(self.settings.classes)
-        classes = classes[classes != UNLABELLED] if self.settings.classes is None else classes
+        ignored = [] if self.settings.ignore_index is None else [self.settings.ignore_index]
+        if self.settings.classes is None:
+            classes = classes[[name not in (UNLABELLED, *ignored) for name in classes.tolist()]]
         if len(classes) < 2:
             raise ValueError(f"y has one class, {classes.tolist()}. A classifier needs rows of at least two.")
-        table = Table(x, encode_labels(y, classes))
+        table = Table(x, encode_labels(y, classes, ignored))
         table.check()
-        if validation is None:
+        if validation is None and units is not None:
+            codes = units.take(len(table))
+            units.check_used()
+            held = held_groups(units, self.settings.validation_fraction)(codes).numpy()
+            _check_split(held.any() and not held.all())
+            validation, x, y, table = (
+                grouped(Checked((x[held], y[held])), groups=codes[held]),
+                x[~held],
+                y[~held],
+                table.where(~held),
+            )
+        elif validation is None:
             held, spare = table.hold_back(self.settings.validation_fraction)
             validation = Checked((x[held], y[held]) if held.any() else (x, y))
             x, y, table = x[~spare], y[~spare], table.where(~spare)
@@ -166,20 +197,21 @@ class Reader:
                 "Give its last layer n_classes outputs."
             )
         context.classes, context.data = check_classes(classes, len(classes)), Checked((x, y))
-        context.reread = table.__iter__
-        held_rows = self.sample(context, validation)
+        context.reread, context.network.signature.apart = table.__iter__, apart
+        validation = self.sample(context, validation)
         train_classifier(
-            context.network, table.only_labelled(), held_rows, Schedule(learning_rate=3e-3), context.verbose
+            context.network, table.only_labelled(), validation, Schedule(learning_rate=3e-3), context.verbose
         )
         context.network.requires_grad_(False)
         return context, iter(table), validation
 
     def sample(self, context: FitContext, data: Any, labels: bool = True) -> Rows:
         """A bounded random sample of `data`."""
-        network = context.network
-        reservoir = _reservoir(network, min(SAMPLE_ROWS, HELD_LOGITS // network.n_classes), held=labels)
+        if isinstance(data, Rows):
+            return data
+        network, reservoir = context.network, _held_reservoir(context.network, labels)
         batches = feed(network, self.settings, data, context.classes if labels else None, context.limit)
-        for batch in small_batches(network, checked(batches)):
+        for batch in progress(small_batches(network, checked(network, batches)), "Reading rows", context.verbose):
             reservoir.add(batch)
         return reservoir.rows()
 
@@ -195,18 +227,20 @@ class Reader:
         widest = {Need.SUMMARY: CHEAP_SQUARE, Need.SQUARES: MAX_SQUARE}.get(need)
         summary = None if widest is None else Summary(network, widest)
         kept = _KeptRows(context, need)
-        batches, markers = with_markers(network, small_batches(network, checked(batches)))
+        batches, split = small_batches(network, checked(network, batches)), validation is None
+        if split and context.groups is not None:
+            batches, split = self._without_held_groups(context, batches), False
 
         def positions(batch: Batch, keys: Tensor, maps: Activations | None = None) -> Batch:
             maps = network.observe([batch]) if maps is None else maps
-            return sampled_positions(network, batch, maps, keys, markers=markers)
+            return sampled_positions(network, batch, maps, keys)
 
-        for batch, keys in progress(keyed(batches, validation is None), "Reading data", context.verbose):
+        for batch, keys in progress(keyed(batches, split), "Reading data", context.verbose):
             kept.add(batch, keys)
             if summary is not None:
                 summary.add_positions(positions(batch, keys))
         context.rows = kept.rows()
-        leaving = self._hold_back(context, kept.count) if validation is None else Rows()
+        leaving = self._hold_back(context, kept.count) if split else Rows()
         if summary is not None:
             if len(leaving) > len(context.held):  # with copies, which the held-out rows leave out
                 for batch in small_batches(network, leaving):
@@ -219,8 +253,25 @@ class Reader:
             context.summary = summary
         if kept.reread is not None and not kept.whole:
             held = context.held if validation is None else Rows()
-            context.stream = stream.Stream(kept.reread, kept.count - len(held), context.rows, held)
+            context.stream = stream.Stream(kept.reread, kept.count - split * len(held), context.rows, held)
         return context
+
+    def _without_held_groups(self, context: FitContext, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The training rows. Those of some whole groups are left in `context` as its held-out ones."""
+        assert context.groups is not None
+        is_held, reservoir = (
+            held_groups(context.groups, self.settings.validation_fraction),
+            _held_reservoir(context.network),
+        )
+        others = 0
+        for batch in batches:
+            if (held := is_held(batch.extra["groups"])).any():
+                reservoir.add(batch.take(held))
+            if not held.all():
+                others += 1
+                yield batch.take(~held)
+        context.held = reservoir.rows()
+        _check_split(bool(others and len(context.held)))
 
     def _hold_back(self, context: FitContext, count: int) -> Rows:
         """Returns what leaves the training rows. Copies of a row share its key, so all leave and one is held."""
@@ -244,6 +295,15 @@ class Reader:
         context.held = leaving.where(first_of_each(leaving.column("key")))
         context.rows = context.rows.where(keys > distinct[wanted - 1])
         return leaving
+
+
+def _check_split(possible: Any) -> None:
+    if not possible:
+        raise ValueError("groups= has too few groups to hold some back. Pass more, or pass validation= rows as well.")
+
+
+def _held_reservoir(network: Network, held: bool = True) -> Reservoir:
+    return _reservoir(network, min(SAMPLE_ROWS, HELD_LOGITS // network.n_classes), held)
 
 
 def _reservoir(network: Network, most: int, held: bool, fewest: int = FEWEST_LARGE_ROWS) -> Reservoir:
@@ -291,13 +351,6 @@ def _own_copy(model: nn.Module, copy_weights: bool) -> nn.Module:
     return private
 
 
-def _split(batches: Iterable[Any], signature: Signature, unpack: Unpack | None) -> Iterator[Sample]:
-    for position, raw in enumerate(batches):
-        if not position:
-            signature.learn(raw, unpack)
-        yield Sample(*signature.split(raw, unpack))
-
-
 def _lookahead(samples: Iterator[Sample]) -> list[Sample]:
     """Copies of the first batches that have rows, since a loader may reuse its buffers."""
     first, count = [], 0
@@ -305,7 +358,13 @@ def _lookahead(samples: Iterator[Sample]) -> list[Sample]:
         if row_count(sample.inputs):
             check_inputs(Batch(sample.inputs, start=count))
         labels = sample.labels.detach().clone() if isinstance(sample.labels, Tensor) else copy.copy(sample.labels)
-        first.append(Sample(private_inputs(sample.inputs, torch.device("cpu")), labels))
+        first.append(
+            sample._replace(
+                inputs=private_inputs(sample.inputs, torch.device("cpu")),
+                labels=labels,
+                extra=copy.deepcopy(sample.extra),
+            )
+        )
         count += row_count(sample.inputs) or 4
         if count >= INSPECTED_ROWS or len(first) == INSPECTED_BATCHES:
             break
@@ -315,14 +374,21 @@ def _lookahead(samples: Iterator[Sample]) -> list[Sample]:
 
 
 def _moved(module: nn.Module, device: torch.device, private: bool) -> nn.Module:
+    if is_dispatched(module):
+        raise ValueError(
+            f"device_map= has placed the model's weights, so they cannot move to {device}. Leave device= out."
+        )
     if not private and any(p.device != torch.empty(0, device=device).device for p in module.parameters()):
         raise ValueError(f"copy_model=False shares the weights, so they cannot move to {device}. Move the model first.")
     return module.to(device)
 
 
-def checked(batches: Iterable[Batch]) -> Iterator[Batch]:
+def checked(network: Network, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """On the CPU. Rows with NaN are refused now, unless the model fills it in."""
     for batch in batches:
-        check_inputs(batch)
+        if has_gaps(batch):
+            check_inputs(batch)
+            network.observe([batch])
         yield batch.map(torch.Tensor.cpu).with_extra(position=batch.positions)
 
 

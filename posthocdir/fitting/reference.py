@@ -9,8 +9,8 @@ from torch import Tensor
 from ..runtime.arrays import Arrays
 from ..runtime.fitted import FittedModule
 from ..tasks.answers import row_summary, share_right
+from ..tasks.labels import UNLABELLED
 from ..tasks.likelihoods import likelihood_of
-from ..tasks.one_class import UNLABELLED
 from .sketch import Sketch
 
 WRONG, RIGHT, UNKNOWN = 0, 1, -1

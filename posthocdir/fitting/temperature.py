@@ -5,7 +5,7 @@ import math
 from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 
 LOG_RANGE = 10  # of ln T, either side of 0
 MAX_LOSS = 20.0  # nats; one extreme row that is wrong counts for no more

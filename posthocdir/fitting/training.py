@@ -17,7 +17,7 @@ from ..models.network import Network
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.generators import borrowed
 from ..runtime.progress import Verbose, progress
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .optimisers import AdamW, Muon, inner_matrices
 
 AVERAGED_SHARE = 0.05

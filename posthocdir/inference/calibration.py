@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import binom
+from scipy.stats import betabinom
 from torch import Tensor
 
 from ..data.rows import Rows
 from ..fitting.context import HeldOut
 from ..fitting.diagnostics import error_count, usual_error
-from ..fitting.positions import no_positions_error, small_batches
+from ..fitting.positions import all_are_familiar, no_positions_error, small_batches
 from ..fitting.reference import held_columns, reference_of
 from ..fitting.risk import fit_risk
 from ..fitting.row_score import fit_row_score
@@ -23,7 +23,7 @@ from ..fitting.threshold import alarm_threshold, tie_margin
 from ..runtime import draws
 from ..runtime.arrays import Arrays, joined
 from ..tasks.answers import sampled_predictions
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .predictor import Predictor
 
 JUDGED_POSITIONS = 2**20  # that set the positions' threshold
@@ -46,7 +46,12 @@ def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float
     rate, judged = float(false_alarm_rate), held_out.validated and held_out.rows.labelled
     cleared = dict.fromkeys(("row_score", "risk_model", "conformal", "abstention", "correction"))
     blank = predictor.replaced(**cleared, false_alarm_rate=rate, threshold=0.0)
-    columns, points, predictions, position_scores = [], [], [], _PositionScores(len(held_out.rows))
+    columns, points, predictions, position_scores = (
+        [],
+        [],
+        [],
+        _PositionScores(len(held_out.rows), all_are_familiar(predictor.network)),
+    )
     for batch, maps in held_out.seen_by(predictor.observed).maps():
         outputs = blank.outputs(batch, maps)
         columns.append(held_columns(outputs))
@@ -69,14 +74,14 @@ def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float
         held_out_errors=error_count(held["outcomes"], usual_error(reference)) if held_out.validated else None,
         reference=reference.to(predictor.network.device),
     )
-    return _covering(new, held_out.training) if fitted and held_out.validated and len(held_out.training) else new
+    return _covering(new, held_out.training, len(held_out.rows)) if fitted and held_out.validated and len(held_out.training) else new
 
 
 class _PositionScores:
-    """Those of the held-out rows. A row is judged on all its real positions, and a position only if it is labelled."""
+    """Those of the held-out rows. A row is judged on all its real positions, and a position only if it is familiar."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, all_familiar: bool) -> None:
+        self.rows, self.all_familiar = rows, all_familiar
         self.maps: list[tuple[Tensor, Tensor]] = []
         self.familiar: list[Tensor] = []
 
@@ -85,7 +90,11 @@ class _PositionScores:
             return
         scores, mask = torch.tensor(outputs["position_score"]), outputs["mask"]
         self.maps.append((scores, torch.tensor(mask)))
-        labelled = (outputs["y"] != UNLABELLED).reshape(*mask.shape, -1).any(-1) if "y" in outputs else mask
+        labelled = (
+            (outputs["y"] != UNLABELLED).reshape(*mask.shape, -1).any(-1)
+            if "y" in outputs and not self.all_familiar
+            else mask
+        )
         values, share = scores[torch.tensor(labelled)], JUDGED_POSITIONS / self.rows / mask[0].size
         self.familiar.append(values if share >= 1 else values[draws.rand(len(values)) < share])
 
@@ -100,7 +109,7 @@ class _PositionScores:
         return fields, torch.cat([row_score(*pair) for pair in self.maps]).numpy()
 
 
-def _covering(predictor: Predictor, training: Rows) -> Predictor:
+def _covering(predictor: Predictor, training: Rows, held: int) -> Predictor:
     """With the rows' threshold raised to that of these training rows, if clearly too many of them pass it.
 
     Validation rows from one video or one document are nearly one row, and their scores hardly vary.
@@ -108,7 +117,8 @@ def _covering(predictor: Predictor, training: Rows) -> Predictor:
     rate, batches = predictor.false_alarm_rate, small_batches(predictor.network, training.sample(CHECKED_ROWS))
     scores = predictor.collected(batches, ["score"])["score"]
     flagged = int((scores > predictor.threshold).sum())
-    if binom.sf(flagged - 1, len(scores), min(2 * rate, 1)) > BY_CHANCE:
+    over = min(2 * rate * (held + 1), held)  # so many of the `held` rows over the threshold would give twice the rate
+    if betabinom.sf(flagged - 1, len(scores), over, held + 1 - over) > BY_CHANCE:
         return predictor
     warnings.warn(
         f"The threshold from the validation rows flagged {flagged} of {len(scores)} training rows, so they are "

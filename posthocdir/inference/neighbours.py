@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data.batch import Batch
 from ..results import Neighbours
 from ..runtime.arguments import check_count
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .predictor import Predictor
 
 MAX_VALUES = 2**27  # of the queries' coordinates and their neighbours together

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch, check_finite, check_inputs
+from ..dirichlet.measures import entropy
 from ..evaluation.conformal import nonconformity
 from ..evaluation.measures import measured
 from ..fitting.reference import Reference
@@ -23,6 +24,8 @@ from ..runtime.arrays import Arrays, float32_floor, on_cpu, spread_over
 from ..runtime.fitted import FittedModule
 from ..runtime.precision import head_precision
 from ..tasks.answers import padded_together, padding_of
+from ..tasks.layouts import Grid, at_centres
+from ..tasks.masks import on_offer
 from .correction import Correction
 
 FIELDS = tuple(field.name for field in fields(Uncertainty))
@@ -135,7 +138,9 @@ class Predictor(FittedModule):
     def decide(self, measures: Outputs) -> Outputs:
         """What `measure` gave, arranged as `Uncertainty` is, with the risk and every decision."""
         task, outputs = self.network.task, dict(measures)
+        offered = None if task.likelihood.independent else on_offer(outputs["logits"])
         with head_precision():
+            outputs |= {} if offered is None else _among(offered, outputs)
             risk = doubted(outputs["probs"], outputs["label"])
             outputs["risk"] = risk if self.risk_model is None else self.risk_model(risk, outputs.get("rival"))
         if not task.single:
@@ -149,6 +154,9 @@ class Predictor(FittedModule):
             outputs["abstains"] = ~(answers & spread_over(outputs["score"] <= self.answer_score_limit, answers))
         if rule := self.conformal:
             outputs["in_set"] = self._in_set(outputs["probs"], rule)
+            outputs["in_set"] = (
+                outputs["in_set"] if offered is None else outputs["in_set"] & task.arranged(offered, True)
+            )
         outputs["probs"] = task.likelihood.public(outputs["probs"])
         if (real := outputs.pop("real", None)) is not None:
             outputs |= {name: self._padded(name, outputs[name], real) for name in PADDED if name in outputs}
@@ -195,6 +203,20 @@ class Predictor(FittedModule):
                 y = self.network.labels_on(batch, measures["logits"])
                 outputs["y"] = self.network.task.arranged(y).numpy(force=True)
         return outputs
+
+    def judged(self, batch: Batch, seen: Activations | None = None) -> Arrays:
+        """`outputs`, on the masks' grid if the logits lie on another. Each pixel then has its cell's answer."""
+        outputs, task = self.outputs(batch, seen), self.network.task
+        if batch.y is None or not isinstance(task.layout, Grid):
+            return outputs
+        logits = torch.from_numpy(outputs["logits"])
+        y = batch.y.cpu().long() if task.likelihood.independent else task.layout.masks(batch.y.cpu().long(), logits)
+        if (grid := y.shape[2 - logits.ndim :]) == logits.shape[2:]:
+            return outputs
+        cells = at_centres(torch.arange(logits[0, 0].numel()).view(1, 1, *logits.shape[2:]), grid)[0, 0].numpy()
+        maps = {name: outputs[name] for name in (*PADDED, "mask") if name in outputs}
+        spread = {name: x.reshape(len(x), -1, *x.shape[1 + len(grid) :])[:, cells] for name, x in maps.items()}
+        return outputs | spread | {"y": task.arranged(y).numpy(), "logits": at_centres(logits, grid).numpy()}
 
     def _mended(self, measures: Outputs, batch: Batch) -> Outputs:
         """Refuse rows that are not finite. Those that are only so large that the head overflows get a flag."""
@@ -261,6 +283,17 @@ class Predictor(FittedModule):
 
     def answer(self, batches: Iterable[Batch]) -> Uncertainty:
         return self.uncertainty(self.collected(batches, SERVED))
+
+
+def _among(offered: Tensor, outputs: Outputs) -> Outputs:
+    """With no probability for the classes that are not on offer. The score stays as it is."""
+    probs, some = outputs["probs"] * offered, ~offered.all(1)
+    probs = torch.where(some[:, None], probs / probs.sum(1, keepdim=True), probs)
+    found = {"probs": probs, "total": torch.where(some, entropy(probs, 1), outputs["total"])}
+    if "epistemic" in outputs:
+        epistemic = outputs["epistemic"].minimum(found["total"])
+        found |= {"epistemic": epistemic, "aleatoric": found["total"] - epistemic}
+    return found | ({"alpha": outputs["alpha"] * offered} if "alpha" in outputs else {})
 
 
 def _row_sums(x: Tensor) -> Tensor:

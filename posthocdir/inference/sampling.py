@@ -90,7 +90,7 @@ class SampledNetwork(FittedModule):
             found = {k: task.layout.unflatten(x, logits) for k, x in summarise_draws(flat, task.likelihood).items()}
             outputs = _posterior(found["probs"], found["epistemic"], task.likelihood)
         rows = [] if isinstance(inputs, Whole) else [x for x in inputs.values() if isinstance(x, Tensor)]
-        sums = [x.reshape(x.shape[0], -1).to(logits).sum(1) for x in rows]
+        sums = [x.reshape(x.shape[0], -1).to(logits).nan_to_num(0.0, math.inf, math.inf).sum(1) for x in rows]
         return {**outputs, "logits": logits, "scale": sum(sums, logits.new_zeros(logits.shape[0]))}
 
 
@@ -132,7 +132,7 @@ def posterior_logits(predictor: Predictor, batch: Batch, seen: Activations | Non
         layout, device = method.network.task.layout, method.network.device
         flat = torch.cat([head.sample_logits(part) for part in seen.flattened(layout).chunks(device)])
         logits = layout.unflatten(flat, seen.features)
-    check_logits(logits)
+    check_logits(logits, batch)
     return logits.cpu()
 
 

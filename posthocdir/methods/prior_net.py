@@ -27,7 +27,7 @@ CACHED_OUTLIERS = 2048  # whose features help to start the head
 def noisy(network: Network, batch: Batch) -> Batch:
     """Outliers made from a batch: noise as wide as the data on numbers, and tokens swapped between the rows."""
     inputs = {key: x.cpu() for key, x in network.prepare(batch.inputs).items()}
-    mask, real = network.mask_key(inputs), network.real_positions(inputs)
+    mask, real = network.padding.key(inputs), network.padding.real(inputs)
     for key, x in inputs.items():
         if key != mask:
             inputs[key] = x + input_spread(x) * torch.randn_like(x) if x.is_floating_point() else swap_tokens(x, real)

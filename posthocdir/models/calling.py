@@ -65,7 +65,21 @@ def call(model: nn.Module, inputs: Inputs, takes_dict: bool) -> Any:
 def first_weight(model: nn.Module) -> Tensor:
     """A tensor with the model's device and floating-point type."""
     tensors = chain(model.parameters(), model.buffers())
-    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    weight = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    if not weight.is_meta:
+        return weight
+    devices = (getattr(hook, "execution_device", None) for part in model.modules() for hook in dispatch_hooks(part))
+    return torch.empty(0, dtype=weight.dtype, device=next((device for device in devices if device is not None), "cpu"))
+
+
+def dispatch_hooks(module: nn.Module) -> list[Any]:
+    """Those by which accelerate's ``device_map=`` moves a module's inputs, and loads its offloaded weights."""
+    hook = getattr(module, "_hf_hook", None)
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def is_dispatched(model: nn.Module) -> bool:
+    return any(map(dispatch_hooks, model.modules()))
 
 
 def prepared(inputs: Inputs, like: Tensor, all_floats: bool) -> Inputs:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
@@ -14,10 +14,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from ..data.batch import Batch, Whole, check_logits
 from ..data.batches import MisreadError
 from ..data.signature import LABEL_KEYS, Signature
 from ..data.values import node_counts, row_count, tensors_in
-from ..tasks.one_class import are_class_indices, check_prediction_count, node_classification_error
+from ..tasks.labels import are_class_indices
+from .calling import prepared
+from .linear import weight_rank
+from .outputs import check_prediction_count, node_classification_error
 from .probe import Probe, SharedModelError
 
 REPEATS = 8  # for a model that draws random numbers, since they may seldom matter
@@ -65,11 +69,23 @@ def check_eval_mode(model: nn.Module) -> None:
             )
 
 
+def check_values(probe: Probe) -> None:
+    """Where the probe's logits are not finite, find the rows to blame."""
+    scores, real, start = probe.scores, probe.padding.real(probe.inputs), 0
+    if (scores if real is None or probe.style is None else scores.mT[real[:, : scores.shape[2]]]).isfinite().all():
+        return
+    for sample in probe.samples:
+        rows = row_count(sample.inputs)
+        found = probe.scores_in(probe.run(prepared(sample.inputs, probe.weight, probe.all_floats)), rows)
+        check_logits(found, Batch(sample.inputs if rows else Whole(sample.inputs, len(found)), start=start))
+        start += len(found)
+    check_logits(scores)
+
+
 def check_repeats(probe: Probe, drew: bool) -> None:
     """`drew` says whether the first run took numbers from a global generator."""
     for _ in range(REPEATS if drew else 1):
-        again = probe.run(probe.inputs).outputs[probe.place].float()
-        if not probe.close(again, probe.trace.outputs[probe.place].float(), slack=0.1):
+        if not probe.close(probe.scores_in(probe.run(probe.inputs)).nan_to_num(), probe.scores.nan_to_num(), slack=0.1):
             training = [name for name, module in probe.model.named_modules() if module.training]
             cause = f"{training[-1]!r} stays in train mode" if training else "it is random, or keeps a state"
             raise ValueError(
@@ -83,14 +99,12 @@ def check_one_class_per_row(probe: Probe) -> None:
     predictions, rows, labels = probe.rows, row_count(probe.inputs), probe.samples[0].labels
     if predictions in node_counts(probe.inputs):
         raise node_classification_error(predictions)
-    if rows is not None and predictions != rows:
-        main = next(iter(probe.inputs.values()))
-        # Rows may lie along the second axis, as a recurrent layer takes them, if the labels say so
-        if labels is None or not len(labels) == predictions == main.shape[1:2].numel():
-            try:
-                check_prediction_count(predictions, rows)
-            except ValueError as error:
-                raise MisreadError(*error.args) from None
+    # Rows may lie along the second axis, as a recurrent layer takes them, if the labels say so
+    if rows is not None and (labels is None or not len(labels) == predictions == probe.main.shape[1:2].numel()):
+        try:
+            check_prediction_count(predictions, rows)
+        except ValueError as error:
+            raise MisreadError(*error.args) from None
 
 
 def check_no_label(probe: Probe, signature: Signature) -> None:
@@ -131,6 +145,38 @@ def warn_if_it_writes(probe: Probe) -> None:
         )
 
 
+def warn_if_it_decodes(probe: Probe, emissions: bool) -> None:
+    """Warn of a tagger whose own tags need not be the likeliest by its scores, which are `emissions` if a layer's own.
+
+    Either it returns other tags beside them, or it holds a square of transitions that no layer uses.
+    """
+    scores, real = probe.scores, probe.padding.real(probe.inputs)
+    best, returned = scores.argmax(1).cpu(), (probe.trace.pieces or [probe.trace])[0].returned
+    differ = False
+    for part in returned.values() if isinstance(returned, Mapping) else returned if isinstance(returned, tuple) else ():
+        rows = part.tolist() if isinstance(part, Tensor) and not part.is_floating_point() else part
+        if isinstance(rows, list) and all(isinstance(row, list) and len(row) <= best.shape[1] for row in rows):
+            tags = [
+                (tag, int(best[i, j]))
+                for i, row in enumerate(rows[: len(best)])
+                for j, tag in enumerate(row)
+                if real is None or real[i, j]
+            ]
+            same = [tag == own for tag, own in tags]
+            differ |= len(same) / 2 < sum(same) < len(same) and len({tag for tag, _ in tags}) > 1
+    layers = {call.module for call in probe.trace.calls.values() if call.level and weight_rank(call.module)}
+    loose = (x for part in probe.model.modules() if part not in layers for x in part.parameters(recurse=False))
+    if differ or (
+        emissions and any(x.ndim == 2 and 0 <= len(x) - scores.shape[1] <= 2 and len(x) == x.shape[1] for x in loose)
+    ):
+        warnings.warn(
+            "The model looks to decode its tags with a CRF, and the scores that it returns are only the emissions. So "
+            "the tags here will differ from its own, and their probabilities ignore the neighbours. Have it return the "
+            "logarithms of its marginals.",
+            stacklevel=2,
+        )
+
+
 def find_batching(probe: Probe) -> str:
     """Either "rows" if they are independent, "whole" if the user's batches must stay as they are, or "opaque"."""
     if not probe.by_row:
@@ -144,7 +190,9 @@ def find_batching(probe: Probe) -> str:
             continue
         if seen is None:
             return "whole"
-        scores = seen.outputs[probe.place].float().reshape(len(rows), -1)
+        scores = probe.scores_in(seen, len(rows))
+        if scores.shape[1:] != probe.scores.shape[1:]:  # it pads to the longest row that it gets
+            continue
         if (scores - probe.scores[rows]).abs().max() > probe.tolerance * probe.scores.abs().max() + 1e-7:
             warnings.warn(
                 "The model's answer for a row depends on the other rows of its batch, as with a normalisation over "

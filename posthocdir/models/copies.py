@@ -9,25 +9,34 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .calling import dispatch_hooks
 from .rebinding import rebound_within
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def is_model(candidate: Any) -> bool:
-    """A module, or a skorch net."""
-    return isinstance(candidate, nn.Module) or (hasattr(candidate, "module") and hasattr(candidate, "initialize"))
+    """A module, a skorch net or a transformers pipeline."""
+    skorch = hasattr(candidate, "module") and hasattr(candidate, "initialize")
+    return isinstance(candidate, nn.Module) or skorch or is_pipeline(candidate)
+
+
+def is_pipeline(candidate: Any) -> bool:
+    return any(cls.__module__ == "transformers.pipelines.base" for cls in type(candidate).__mro__)
 
 
 def not_a_model(candidate: Any) -> TypeError:
     return TypeError(
-        f"A {type(candidate).__name__} cannot be wrapped. Pass a trained torch.nn.Module or a fitted skorch net, "
-        "or call fit(X, y) to train a network."
+        f"A {type(candidate).__name__} cannot be wrapped. Pass a trained torch.nn.Module, a fitted skorch net or a "
+        "transformers pipeline; or its saved outputs, as fit('precomputed', arrays); or call fit(X, y) to train a "
+        "network."
     )
 
 
 def unwrap(model: Any) -> nn.Module:
-    """The module inside skorch, `torch.compile` and data-parallel wrappers."""
+    """The module inside skorch, a pipeline, `torch.compile` and data-parallel wrappers."""
+    if is_pipeline(model):
+        return unwrap(model.model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     inner = getattr(model, "_orig_mod" if isinstance(model, nn.Module) else "module_", None)
@@ -51,6 +60,8 @@ def private_copy(model: M, share_weights: bool = False) -> M:
     """A copy in eval mode, with its own hooks, and with nothing in it compiled."""
     shared = chain(model.parameters(), model.buffers()) if share_weights else ()
     copies: dict[int, Any] = {id(tensor): tensor for tensor in shared}
+    stores = (getattr(hook, "weights_map", None) for part in model.modules() for hook in dispatch_hooks(part))
+    copies |= {id(store): store for store in stores if store is not None}  # offloaded weights are only ever read
     try:
         with torch.no_grad(), _DetachedCopies():  # with gradients on, TorchScript would record the copying
             private = copy.deepcopy(model, copies)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .calling import dispatch_hooks
+
 COMPILED = "_orig_mod"  # the step that `torch.compile`'s wrapper adds to a name
 PACKED = ("_packed_params", "_packed_weight_ih", "_packed_weight_hh", "param")  # in torch's quantised layers
 
@@ -36,11 +38,21 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 def fingerprint(model: nn.Module) -> str:
     """A digest of the whole `state_dict`, packed weights and extra state included, whatever is compiled."""
-    state = {plain_name(name): value for name, value in model.state_dict().items()}
+    state: dict[str, Any] = {plain_name(name): value for name, value in model.state_dict().items()}
     for name, module in model.named_modules():
         for key, value in _unlisted(module).items():
             state.setdefault(plain_name(f"{name}.{key}").lstrip("."), value)
-    return digest(leaf for name in sorted(state) for leaf in _leaves(name, state[name]))
+    return digest(leaf for name in sorted(state) for leaf in _leaves(name, _loaded(model, name, state[name])))
+
+
+def _loaded(model: nn.Module, name: str, value: Any) -> Any:
+    """An offloaded weight's values, from the nearest module above it that holds them. Anything else stays."""
+    steps = name.split(".")
+    for depth in reversed(range(len(steps))) if isinstance(value, Tensor) and value.is_meta else ():
+        for hook in dispatch_hooks(model.get_submodule(".".join(steps[:depth]))):
+            if getattr(hook, "offload", False):
+                return hook.weights_map[".".join(steps[depth:])]
+    return value
 
 
 def _unlisted(module: Any) -> dict[str, Any]:

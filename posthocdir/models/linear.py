@@ -44,7 +44,7 @@ def linear_weights(
     chosen = slice(None) if columns is None else columns
     if callable(getattr(module, "weight", None)) and not isinstance(module.weight, nn.Module):
         weight, bias = module.weight().dequantize(), module.bias()
-    elif type(module).forward in PLAIN_FORWARDS and not is_quantised(module):
+    elif type(module).forward in PLAIN_FORWARDS and not is_quantised(module) and not module.weight.is_meta:
         weight, bias = module.weight, module.bias
     else:
         grid = [1] * (max(map(weight_rank, module.modules())) - 2)
@@ -55,6 +55,5 @@ def linear_weights(
         origin, units = answer(torch.zeros(1, n_features)), torch.arange(n_features).split(BASIS_ROWS)
         responses = torch.cat([answer(F.one_hot(some, n_features)) for some in units])
         return (responses - origin).T, origin[0] if origin.any() else None
-    return weight[chosen].detach().flatten(1).float().cpu(), None if bias is None else bias[
-        chosen
-    ].detach().float().cpu()
+    weight = weight[chosen].detach().flatten(1).float().cpu()
+    return weight, None if bias is None else bias[chosen].detach().float().cpu()

@@ -1,25 +1,34 @@
 """A user's model behind one interface: inputs in, logits and features out."""
 
-from collections.abc import Iterable
-from typing import Any, cast
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..data.batch import BATCH_ROWS, BATCH_VALUES, Batch, Whole, check_logits
+from ..data.batches import MisreadError
 from ..data.signature import Signature
 from ..results import ModelInfo
 from ..runtime.arrays import on_cpu
 from ..runtime.fitted import FittedModule
-from ..tasks.one_class import UNLABELLED, check_prediction_count, encode_labels
+from ..tasks.labels import UNLABELLED
+from ..tasks.layouts import at_centres
+from ..tasks.masks import FILL, MASKED, centred, with_masks
 from ..tasks.task import TASKS, Task
 from .activations import Activations
-from .calling import Inputs, call, first_weight, prepared, private_inputs
+from .calling import Inputs, call, first_weight, is_dispatched, prepared, private_inputs
 from .copies import private_copy
 from .linear import linear_weights
-from .outputs import as_logits, output_tensor
-from .taps import CAPTURE, INPUT, Tap, pick, remove_taps, single
+from .outputs import SIGMOID_KINDS, as_logits, check_prediction_count, output_tensor, own_activations, raw_output
+from .padding import Padding
+from .taps import INPUT, RUNNING, Capture, Reading, Tap, as_map, by_row, pick, remove_taps, single
+from .windows import placements, stitched
+
+BATCH_PIXELS = 2**17  # in a batch that is cut here
 
 
 class Network(FittedModule):
@@ -29,39 +38,50 @@ class Network(FittedModule):
     origin: str  # "given": the user's weights; "trained": their architecture, trained here; "factory"; "built-in"
     fingerprint: str  # of the user's model
     signature: Signature
+    task_key: str | None  # of `TASKS`
     takes_dict: bool
     batching: str  # "rows": independent; "whole": batches run as given; "opaque": so too, and not tensors by row
     float_inputs: list[bool]  # which inputs are cast to the model's type, in order
     input_shape: list[int]  # of a row of the first input
     output: str
     output_place: list  # the keys that lead to the class scores among several outputs; if empty, the first
+    logit_style: str | None  # how those hold their positions, if they have any, as one of `MAP_STYLES`
     n_classes: int
     n_features: int
+    options: bool  # whether one scorer serves every class. The chosen one's activations then stand for the row
     head_scale: float | None  # logits = head_scale · the head's output, where a linear head reproduces them
     head_columns: list[int] | None  # the head's outputs that the model returns, if not all
-    taps: dict[str, list]  # slot: [module name, side, style, masked]
+    taps: dict[str, list]  # a `Reading` for each slot: "layer0" and on, "features" and on, and perhaps "logits"
     pooled_width: int  # the most values kept from the input or an inner layer
-    mask: list | None  # [the input's key, its position among the parameters, the value that marks real positions]
-
-    task_key = cast(str | None, None)  # these two are no fields here: see `TaskNetwork`
-    tap_type = Tap
+    stride: list[int]  # for pixels, how many of the input's lie between two positions at which features are read
+    mask: list | None  # the input that marks padding: its key, its place among the parameters, and `Padding`'s fields
+    pad_value: float | None  # what fills the first input's padding, where no mask says so
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self.layer_slots = [slot for slot in self.taps if slot.startswith("layer")]
-        self.input_tap: Tap | None = None
-        for slot, (name, *reading) in self.taps.items():
-            tap = self.tap_type(
-                slot, *reading, self.pooled_width if slot in self.layer_slots else None, self.head_columns
-            )  # type: ignore[call-arg]
-            if name == INPUT:
-                self.input_tap = tap
-            else:
-                self.model.get_submodule(name).register_forward_hook(tap)
+        self.feature_slots = [slot for slot in self.taps if slot.startswith("features")]
+        self.readers = {
+            slot: Tap(slot, Reading(*tap), self.pooled_width if slot in self.layer_slots else None, self.head_columns)
+            for slot, tap in self.taps.items()
+        }
+        self.unhooked = [tap for tap in self.readers.values() if tap.reading.name.startswith("<")]
+        for tap in self.readers.values():
+            if tap not in self.unhooked:
+                self.model.get_submodule(tap.reading.name).register_forward_hook(tap)
+        self.has_windows = any(tap.reading.slots == "windows" for tap in self.readers.values())
+        self.padding = Padding(fill=self.pad_value)
+        if self.mask is not None:  # it may come by position or by keyword
+            key, position, *meaning = self.mask
+            self.padding = Padding((key, str(position), *self.signature.names[position : position + 1]), *meaning)
         weight = first_weight(self.model)
         # follows `to`, so that no call walks the model for its device and type
         self.register_buffer("anchor", torch.empty(0, dtype=weight.dtype, device=weight.device), persistent=False)
         self.anchor: Tensor
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Network":
+        """A model that ``device_map=`` has spread over devices and disk stays as it is."""
+        return self if is_dispatched(self.model) else super()._apply(fn, recurse)
 
     @property
     def device(self) -> torch.device:
@@ -70,7 +90,7 @@ class Network(FittedModule):
     @property
     def most_rows(self) -> int | None:
         """In a batch that is cut from arrays, beyond the usual limits."""
-        return None
+        return max(BATCH_PIXELS // math.prod(self.input_shape[1:]), 1) if self.stride else None
 
     @property
     def task(self) -> Task:
@@ -79,7 +99,7 @@ class Network(FittedModule):
     @property
     def info(self) -> ModelInfo:
         return ModelInfo(
-            output=self.output,
+            output={kind: name for name, kind in SIGMOID_KINDS.items()}.get(self.output, self.output),
             n_classes=self.n_classes,
             n_features=self.n_features,
             head=self.taps["features"][0] if "features" in self.taps else None,
@@ -95,7 +115,7 @@ class Network(FittedModule):
 
     def head_weights(self) -> tuple[Tensor, Tensor | None] | None:
         """W and b of ``logits = features Wᵀ + b``, if the head is linear."""
-        if self.head is None or self.head_scale is None:
+        if self.head is None or self.head_scale is None or self.logit_style == "list":
             return None
         weight, bias = linear_weights(self.head, self.anchor, self.n_features, self.head_columns)
         weight = as_logits(self.head_scale * weight.T, "logits").T
@@ -115,6 +135,8 @@ class Network(FittedModule):
         """A copy to train, in at least float32, whose weights are saved with the estimator."""
         if isinstance(self.model, torch.jit.ScriptModule):
             raise ValueError("This method trains a copy of the model, which TorchScript prevents. Pass an nn.Module.")
+        if is_dispatched(self.model) and any(weight.is_meta for weight in self.model.parameters()):
+            raise ValueError("This method trains a copy of the model, whose weights are offloaded. Load it whole.")
         model = self.bare_model().requires_grad_(True)
         origin = "trained" if self.origin == "given" else self.origin
         return self.around(model if self.anchor.dtype == torch.float64 else model.float(), origin=origin)
@@ -122,16 +144,24 @@ class Network(FittedModule):
     def takes_whole(self, x: Tensor) -> bool:
         """Whether `x` is one batch as it stands."""
         fits = self.batching == "rows" and x.ndim == len(self.input_shape) + 1 and x.layout is torch.strided
-        return fits and 0 < x.shape[0] <= BATCH_ROWS and x.numel() <= BATCH_VALUES
+        return fits and not self.stride and 0 < x.shape[0] <= BATCH_ROWS and x.numel() <= BATCH_VALUES
 
     def blame_shape(self, batch: Batch, error: Exception) -> None:
         """Explain a failure on rows of a new shape. Those are not refused beforehand, since many models take them."""
         shape = [] if self.batching == "opaque" else list(next(iter(batch.inputs.values())).shape[1:])
-        if shape != self.input_shape and not isinstance(error, torch.OutOfMemoryError):
+        if shape != self.input_shape and not isinstance(error, torch.OutOfMemoryError | MisreadError):
             raise ValueError(
                 f"The model was fitted on rows shaped {tuple(self.input_shape)}, and failed on rows shaped "
                 f"{tuple(shape)}: {error}. Prepare new inputs as the training data was prepared."
             ) from error
+
+    def require_model(self, who: str) -> None:
+        """Refuse saved outputs, in the name of `who`."""
+        if self.signature.stored:
+            raise ValueError(
+                f"{who} needs the network itself, and 'precomputed' arrays hold only its outputs. Pass the model, or "
+                "use DirichletDistiller's defaults, Laplace() or a frozen method such as Mahalanobis()."
+            )
 
     def require_separable(self, who: str) -> None:
         """Refuse, in the name of `who`, a model whose batches cannot be taken apart."""
@@ -147,14 +177,31 @@ class Network(FittedModule):
                 "frozen method such as Mahalanobis(), which need only the activations."
             )
 
+    def graph_of(self, inputs: Inputs) -> Tensor | None:
+        """Which graph each node is in, where a batch has several and the nodes are its positions."""
+        if self.batching != "opaque" or self.logit_style != "list":
+            return None
+        found = (
+            x if self.signature.name_of(key) == "batch" else getattr(x, "batch", None) for key, x in inputs.items()
+        )
+        return next((x for x in found if isinstance(x, Tensor)), None)
+
     @torch.no_grad()
     def count_rows(self, inputs: Inputs) -> int:
         """In a batch that is not tensors by row."""
-        return len(self(inputs).logits)
+        if self.logit_style is None:
+            return len(self(inputs).logits)
+        return 1 if (graph := self.graph_of(inputs)) is None else int(graph.max()) + 1
 
-    def encode(self, labels: Any, classes: np.ndarray, inputs: Inputs) -> Tensor:
+    def encode(self, labels: Any, classes: np.ndarray, inputs: Inputs, ignore_index: Any = None) -> Tensor:
         """The labels of `inputs` as class indices, with rows on the first axis."""
-        return encode_labels(labels, classes)
+        y = self.task.encode(labels, classes, ignore_index)
+        if self.batching == "opaque" and self.logit_style == "list" and y.numel() == len(y):
+            graph = self.graph_of(inputs)
+            if graph is not None and len(graph) != len(y):
+                raise ValueError(f"A batch has {len(graph)} nodes but {len(y)} labels. Pass one label per node.")
+            y = _by_graph(y.view(1, 1, -1) - UNLABELLED, None if graph is None else graph.cpu())[:, 0] + UNLABELLED
+        return y
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inputs on the model's device, in its floating-point type."""
@@ -167,23 +214,16 @@ class Network(FittedModule):
             return {key.strip("[]"): value for key, value in inputs.items()}
         return tuple(inputs.values()) if len(inputs) > 1 else next(iter(inputs.values()))
 
-    def mask_key(self, inputs: dict[str, Tensor]) -> str | None:
-        """Which of `inputs` is the padding mask, whether it came by position or by keyword."""
-        if self.mask is None:
-            return None
-        key, position, _ = self.mask
-        names = (key, str(position), *self.signature.names[position : position + 1])
-        found = [name for name in names if name in inputs]
-        return found[0] if found else None
-
-    def real_positions(self, inputs: dict[str, Tensor]) -> Tensor | None:
-        """The padding mask, true where a position is real."""
-        key = self.mask_key(inputs)
-        return None if key is None or self.mask is None else inputs[key] == self.mask[2]
-
     def real(self, inputs: Inputs, logits: Tensor) -> Tensor | None:
         """True where a position of `logits` is no padding, shaped (rows, positions). None if all are."""
-        return None
+        if (graph := self.graph_of(inputs)) is not None:
+            real = torch.arange(logits.shape[2], device=graph.device) < graph.bincount()[:, None]
+        elif self.logit_style is None or (found := self.padding.real(inputs)) is None:
+            return None
+        else:
+            real = found
+        real = real[:, : logits.shape[2]].to(logits.device)
+        return real[inputs.picked] if isinstance(inputs, Whole) and inputs.picked is not None else real
 
     def labels_on(self, batch: Batch, logits: Tensor) -> Tensor:
         """The label of each prediction in `logits`. Padding has none."""
@@ -196,36 +236,129 @@ class Network(FittedModule):
     def forward(self, given: Inputs) -> Activations:
         """Run the model once. Gradients flow if they are enabled."""
         inputs = self.prepare(given)
-        floats = [] if self.batching == "opaque" else [x for x in inputs.values() if x.is_floating_point()]
-        values: dict[str, Tensor] = {}
-        if floats:
-            x = floats[0]
-            if len(floats) > 1 or x.ndim == 1:
-                x = torch.cat([part.reshape(part.shape[0], -1) for part in floats], 1)
-            values["scale"] = torch.linalg.vector_norm(single(x), dim=tuple(range(1, x.ndim)))
-            if self.input_tap is not None:
-                values[self.input_tap.slot] = self.input_tap.read(None, floats[0], None)
-        CAPTURE.values, CAPTURE.mask = values, self.real_positions(inputs)
+        seen = self._by_row(inputs) if self.logit_style is None else self._by_position(inputs)
+        if not isinstance(given, Whole):
+            return seen
+        if self.logit_style is None:
+            given.count = len(seen.logits) if callable(given.count) else given.count
+            check_prediction_count(len(seen.logits), given.count)
+        return seen if given.picked is None else seen.take(given.picked)
+
+    def _run(self, inputs: Inputs, capture: Capture) -> Any:
+        """What the model returns. What the taps read is left in `capture`."""
+        RUNNING.capture = capture
         try:
             output = call(self.model, private_inputs(inputs, self.device), self.takes_dict)
         finally:
-            CAPTURE.values = CAPTURE.mask = None
-        scores = single(output_tensor(output, self.output_place))
-        if "logits" in values and self.head_scale is not None:  # a softmax has rounded the small classes away
-            raw = values["logits"] if self.head_columns is None else values["logits"][:, self.head_columns]
-            logits = as_logits(self.head_scale * raw, "logits")
+            RUNNING.capture = None
+        for tap in self.unhooked:
+            if tap.reading.name == INPUT:  # the model may fill in NaN
+                x = next(iter(inputs.values()))
+                capture.values[tap.slot] = [tap.read(None, x, capture).nan_to_num(0.0, math.inf, -math.inf)]
+            elif (x := own_activations(output).get(tap.reading.name)) is not None:
+                capture.values[tap.slot] = [tap.read(x, x, capture)]
+            else:
+                raise MisreadError(f"The fit had {tap.reading.name[1:-1]} beside the logits, and these rows do not.")
+        return output
+
+    def _by_row(self, inputs: Inputs) -> Activations:
+        capture = Capture(self.padding.real(inputs))
+        scores = single(output_tensor(self._run(inputs, capture), self.output_place))
+
+        def captured(slot: str) -> Tensor:
+            calls, slots = capture.values[slot], self.readers[slot].reading.slots
+            if slots == "last":
+                return calls[0]
+            each = by_row(calls, slots, scores.shape[0])
+            if not self.options or each.shape[1] != scores.shape[1]:
+                return each.mean(1)
+            return each.gather(1, scores.argmax(1)[:, None, None].expand(-1, 1, each.shape[2]))[:, 0]
+
+        if "logits" in self.taps and self.head_scale is not None:  # a softmax has rounded the small classes away
+            raw = captured("logits") if self.head_columns is None else captured("logits")[:, self.head_columns]
+            logits = _masked_as(as_logits(self.head_scale * raw, "logits"), scores, self.output)
         else:
-            logits = as_logits(scores, self.output)
-        features = values["features"] if "features" in values else logits - logits.mean(1, keepdim=True)
+            logits = with_masks(as_logits(scores, self.output))
+        if self.options:
+            logits = self._with_every_option(logits)
+        parts = [captured(slot) for slot in self.feature_slots] or [centred(logits)]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         if features.ndim == 3:
             features = pick(features, scores, self.output, self.head_scale or 1)
-        scale = values["scale"] if floats else torch.ones_like(logits[:, 0])
-        seen = Activations(logits, features, tuple(values[slot] for slot in self.layer_slots), scale)
-        if isinstance(given, Whole):
-            given.count = len(logits) if callable(given.count) else given.count
-            check_prediction_count(len(logits), given.count)
-            return seen if given.picked is None else seen.take(given.picked)
-        return seen
+        return Activations(
+            logits, features, tuple(map(captured, self.layer_slots)), self._length(inputs, capture, logits)
+        )
+
+    def _with_every_option(self, logits: Tensor) -> Tensor:
+        if logits.shape[1] > self.n_classes:
+            raise MisreadError(
+                f"These rows have {logits.shape[1]} options, and the fit had {self.n_classes}. Fit on rows with as "
+                "many as any will have, and mask the absent ones with a logit of -inf."
+            )
+        return F.pad(logits, (0, self.n_classes - logits.shape[1]), value=MASKED)
+
+    def _length(self, inputs: Inputs, capture: Capture, logits: Tensor) -> Tensor:
+        """The Euclidean length of each row's floating-point inputs, without their padding."""
+        if self.batching == "opaque" or self.signature.stored:
+            return torch.ones_like(logits[:, 0])
+        main, *others = inputs.values()
+        if capture.mask is not None and main.is_floating_point():
+            main = main.where(self.padding.spread(capture.mask, main), 0)
+        if not (floats := [x for x in (main, *others) if x.is_floating_point()]):
+            return torch.ones_like(logits[:, 0])
+        x = floats[0]
+        if len(floats) > 1 or x.ndim == 1:
+            x = torch.cat([part.reshape(part.shape[0], -1) for part in floats], 1)
+        return torch.linalg.vector_norm(single(x), dim=tuple(range(1, x.ndim))).nan_to_num(0.0, math.inf)
+
+    def _by_position(self, inputs: Inputs) -> Activations:
+        """The logits on the model's own positions, and the rest on those at which features are read."""
+        assert self.logit_style is not None
+        main = next(iter(inputs.values()))
+        capture = Capture(
+            rows=1 if self.batching == "opaque" else main.shape[0], step=max(min(self.stride or [1]) // 2, 1)
+        )
+        if self.stride:
+            capture.grid = [(size + step - 1) // step for size, step in zip(main.shape[2:], self.stride, strict=True)]
+        if self.has_windows:
+            scores, maps = self._in_windows(inputs, capture)
+        else:
+            scores, maps = self._scores(inputs, capture), {slot: calls[0] for slot, calls in capture.values.items()}
+        logits = with_masks(as_logits(scores, self.output))
+        parts = [maps[slot] for slot in self.feature_slots] or [
+            centred(at_centres(logits, capture.grid) if self.stride else logits)
+        ]
+        features, graph = parts[0] if len(parts) == 1 else torch.cat(parts, 1), self.graph_of(inputs)
+        logits, features, *layers = (_by_graph(x, graph) for x in (logits, features, *map(maps.get, self.layer_slots)))
+        if (real := self.real(inputs, logits)) is not None:
+            logits = torch.where(real[:, None], logits, 0)  # attention over nothing may give NaN
+        return Activations(logits, features, tuple(layers), self._lengths(main, features))
+
+    def _scores(self, inputs: Inputs, capture: Capture) -> Tensor:
+        return as_map(
+            single(raw_output(self._run(inputs, capture), self.output_place)), str(self.logit_style), capture.rows
+        )
+
+    def _in_windows(self, inputs: Inputs, capture: Capture) -> tuple[Tensor, dict[str, Tensor]]:
+        learns, style = torch.is_grad_enabled(), self.readers["features"].reading.style
+        with torch.inference_mode(False), torch.enable_grad():
+            scores = self._scores(inputs, capture)
+            grid = capture.grid or scores.shape[2:]
+            places = placements(scores, capture.values.pop("windows"), style, grid, capture.step)
+        maps = {slot: stitched(calls, places, capture.rows, grid) for slot, calls in capture.values.items()}
+        return scores if learns else scores.detach(), maps
+
+    def _lengths(self, main: Any, features: Tensor) -> Tensor:
+        """For each position, the root mean square of its image, or the length of its own input vector."""
+        ones = torch.ones_like(features[:, 0])
+        if self.batching == "opaque" or self.signature.stored or not main.is_floating_point():
+            return ones
+        if self.stride:
+            size = torch.linalg.vector_norm(single(main), dim=tuple(range(1, main.ndim)), keepdim=True)[:, 0]
+            return ones * size.nan_to_num(0.0, math.inf) / torch.ones_like(size).mul(main[0].numel()).sqrt()
+        if main.ndim != 3 or (self.mask is None and self.pad_value is None):
+            return ones
+        return torch.linalg.vector_norm(single(main), dim=2)[:, : ones.shape[1]].nan_to_num(0.0, math.inf)
 
     @torch.no_grad()
     def observe(self, batches: Iterable[Batch]) -> Activations:
@@ -235,3 +368,19 @@ class Network(FittedModule):
             parts.append(Activations.from_columns(on_cpu(self(batch.inputs).columns())))
             check_logits(parts[-1].logits, batch)
         return Activations.join(parts).within_range()
+
+
+def _masked_as(logits: Tensor, scores: Tensor, kind: str) -> Tensor:
+    """A head's own `logits`, without the classes that would have had some probability and that the model gave none."""
+    if scores.shape[1] == 1 or kind.endswith("sigmoid"):
+        return logits
+    absent = scores == 0 if kind == "probs" else scores < FILL
+    return logits.masked_fill(absent & (logits > logits.masked_fill(absent, MASKED).amax(1, keepdim=True) - 15), MASKED)
+
+
+def _by_graph(x: Any, graph: Tensor | None) -> Tensor:
+    """From nodes shaped (1, channels, nodes) to (graphs, channels, the most nodes), with zeros for padding."""
+    if graph is None:
+        return x
+    parts = x[0].T[graph.argsort(stable=True)].split(graph.bincount().tolist())
+    return torch.stack([F.pad(part.T, (0, max(map(len, parts)) - len(part))) for part in parts])

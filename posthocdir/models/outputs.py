@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..tasks.one_class import scores_by_row
-
 OUTPUT_KINDS = ("logits", "log_probs", "probs")
 SIGMOID_KINDS = {"probs": "sigmoid", "log_probs": "log_sigmoid"}  # what those two mean for several labels
 OUTPUT_KEYS = ("logits", "logit", "log_probs", "probs", "probabilities", "out", "output", "pred", "scores")
-NOT_SCORES = "The model must return floating-point class scores: a tensor, or a tuple or dict with one."
+NOT_SCORES = (
+    "The model must return floating-point class scores: a tensor, or a tuple or dict with one. A tagger that decodes "
+    "with a CRF should return the logarithms of its marginals."
+)
+JOINED = "<joined>"  # the key of several outputs of one column each, side by side
+OWN_FEATURES, OWN_LAYER = "<features>", "<layer {}>"  # stand for what a model returns, among the names of modules
+OWN_WORD = "have the model return a dict of its 'logits', 'features' and 'layers'"
 
 Place = tuple[Any, ...]  # the keys that lead to one of several outputs
 
@@ -26,7 +30,10 @@ def output_tensor(output: Any, path: Sequence[Any] | None = None) -> Tensor:
 def raw_output(output: Any, path: Sequence[Any] | None = None) -> Tensor:
     """The same, in the model's own shape."""
     for key in path or ():
-        output = output[key] if isinstance(output, Mapping) or isinstance(key, int) else getattr(output, key)
+        if key == JOINED:
+            output = side_by_side(float_outputs(output))
+        else:
+            output = output[key] if isinstance(output, Mapping) or isinstance(key, int) else getattr(output, key)
     if not isinstance(output, Tensor):
         found = float_outputs(output)
         if not found:
@@ -51,6 +58,25 @@ def float_outputs(output: Any, path: Place = ()) -> dict[Place, Tensor]:
     keys = dict.fromkeys([*(key for key in OUTPUT_KEYS if key in parts), *parts])
     found = (float_outputs(parts[key], (*path, key)) for key in keys if parts[key] is not None)
     return {place: tensor for some in found for place, tensor in some.items()}
+
+
+def side_by_side(outputs: dict[Place, Tensor]) -> Tensor | None:
+    """Outputs of one value a row each, as a layer for each label gives, as columns. None if they are not such."""
+    parts = list(outputs.values())
+    if len(parts) < 2 or any(x.shape[0] != parts[0].shape[0] or x.shape[1:] not in ((), (1,)) for x in parts):
+        return None
+    return torch.cat([x.reshape(-1, 1) for x in parts], 1)
+
+
+def own_activations(output: Any) -> dict[str, Tensor]:
+    """The "features" and "layers" that a model returns beside its "logits", by the names that stand for them."""
+    parts = output._asdict() if hasattr(output, "_asdict") else vars(output) if is_dataclass(output) else output
+    if not isinstance(parts, Mapping) or "logits" not in parts:
+        return {}
+    layers = parts.get("layers")
+    layers = [] if layers is None else layers if isinstance(layers, list | tuple) else [layers]
+    found = {OWN_LAYER.format(i): layer for i, layer in enumerate(layers)} | {OWN_FEATURES: parts.get("features")}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
 
 def recognise(scores: Tensor, tolerance: float) -> str:
@@ -80,3 +106,39 @@ def from_logits(logits: Tensor, kind: str) -> Tensor:
         return logits
     log_probs = F.logsigmoid(logits) if logits.shape[-1] == 1 or kind.endswith("sigmoid") else logits.log_softmax(-1)
     return log_probs if kind.startswith("log") else log_probs.exp()
+
+
+def scores_by_row(scores: Tensor) -> Tensor:
+    """A model's class scores, shaped (rows, columns)."""
+    if scores.ndim == 2:
+        return scores
+    if sum(size > 1 for size in scores.shape[1:]) > 1:
+        task = "tokens" if scores.ndim == 3 else "pixels"
+        raise ValueError(
+            f"The model's output is shaped {tuple(scores.shape)}, as per-{task[:-1]} logits are. Pass task={task!r}. "
+            "For one prediction per row, shaped (rows, classes), pool the logits inside the model."
+        )
+    return scores.reshape(-1, scores.shape[1:].numel())
+
+
+def check_prediction_count(predictions: int, rows: int) -> None:
+    if predictions != rows:
+        raise ValueError(
+            f"The model gave {predictions} predictions for {rows} rows. Without task=, there must be one per row, "
+            "with rows on the first axis. For per-token logits pass task='tokens', and for per-pixel ones "
+            "task='pixels'."
+        )
+
+
+def multi_label_error(outputs: int) -> ValueError:
+    return ValueError(
+        f"The model ends in a sigmoid over {outputs} outputs, as multi-label models do. Pass task='multilabel'. If "
+        "there is exactly one class per row, wrap the model without its sigmoid."
+    )
+
+
+def node_classification_error(nodes: int) -> ValueError:
+    return ValueError(
+        f"The model gave a prediction for each of a graph's {nodes} nodes. They are not independent rows. For node "
+        "classification pass task='tokens', which takes a graph for a row and its nodes for positions."
+    )

@@ -1,6 +1,8 @@
 """A model and a few rows that it accepts, to try things on."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,39 +13,44 @@ from ..data.batches import MisreadError
 from ..data.rows import Rows
 from ..data.signature import LABEL_KEYS, UNPACK_HINT
 from ..data.values import is_opaque, is_sequence, not_a_tensor, row_count
-from ..tasks.one_class import scores_by_row
-from .calling import Inputs, first_weight, prepared
-from .linear import is_quantised
-from .outputs import NOT_SCORES, Place
-from .padding import longer_versions
-from .taps import POOLED_WIDTH, Tap
-from .trace import Call, Trace, trace
+from ..tasks.layouts import covers
+from ..tasks.masks import on_offer, with_masks
+from .calling import Inputs, call, first_weight, prepared, private_inputs
+from .linear import is_quantised, weight_rank
+from .outputs import JOINED, NOT_SCORES, Place, raw_output, scores_by_row, side_by_side
+from .padding import Padding
+from .taps import MAP_STYLES, POOLED_WIDTH, Capture, Reading, Tap, as_map, by_row
+from .trace import Call, Trace, last_layers, trace
 
 PROBE_ROWS = 7
 PROBE_TOKENS = 2**11  # long sequences get fewer rows, since a trace keeps every activation
 FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
-
-Reading = tuple[str, str, str, bool]  # module name, side, pooling style, masked
+MARGINS = (2, 4, 8, 16)  # positions to leave out at the end of a row, where a strided layer's reach into the padding
 
 
 class Sample(NamedTuple):
-    """One of the user's first batches, split."""
+    """One of the user's batches, split."""
 
     inputs: Inputs
     labels: Any
+    extra: dict[str, Any] = {}  # columns that its `Batch` will carry
+    items: list[Any] | None = None  # the raw ones
 
 
 class Probe:
     """Runs the model on a few rows of `samples`, or on the first of them as it is if fewer will not do.
 
-    No run has more than `limit` rows, and the first is made inside `guard`.
+    No run has more than `limit` rows, and the first is made inside `guard`. What has been found so far is kept here.
     """
 
-    def __init__(self, model: nn.Module, samples: list[Sample], limit: int | None, guard: Callable[[], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, samples: list[Sample], limit: int | None, guard: Callable[[], Any], has_positions: bool
+    ) -> None:
         self.model, self.samples, self.limit, self.tolerance = model, samples, limit, 1e-3
         self.weight = first_weight(model)
-        self.place: Place = ()
-        self.mask: tuple[str, int] | None = None
+        self.place: Place = ()  # of the class scores among the outputs
+        self.style: str | None = None  # how those hold their positions, if they have any
+        self.padding = Padding()
         first, errors = samples[0].inputs, []
         few = [] if row_count(first) is None else [_few_rows(samples)]
         for inputs in [*few, first]:
@@ -56,17 +63,13 @@ class Probe:
             except FAILURES as error:
                 errors.append(error)
                 continue
-            if self.whole or self.takes_rows(inputs):
+            if self.whole or has_positions or any(len(x) == row_count(inputs) for x in self.trace.outputs.values()):
                 break
         else:
             raise _failure(first, errors[0]) from errors[0]
         if not self.trace.outputs:
             raise ValueError(NOT_SCORES)
         self.tolerance = _tolerance(self.trace, self.weight)
-
-    def takes_rows(self, inputs: Inputs) -> bool:
-        """Whether the trace of these few rows has an answer for each."""
-        return any(len(scores) == row_count(inputs) for scores in self.trace.outputs.values())
 
     def _start(self, inputs: Inputs) -> None:
         """Find a form in which the model takes `inputs`: with integers or without, by keyword or in one dict."""
@@ -85,11 +88,15 @@ class Probe:
                 errors.append(error)
         raise errors[0]
 
+    def _pieces(self, inputs: Inputs) -> list[Inputs]:
+        rows = row_count(inputs)
+        if self.whole or not self.limit or not rows or rows <= self.limit:
+            return [inputs]
+        return [{k: x[i : i + self.limit] for k, x in inputs.items()} for i in range(0, rows, self.limit)]
+
     def run(self, inputs: Inputs, results: bool = False) -> Trace:
-        rows, pieces = row_count(inputs), [inputs]
-        if not self.whole and self.limit and rows and rows > self.limit:
-            pieces = [{k: x[i : i + self.limit] for k, x in inputs.items()} for i in range(0, rows, self.limit)]
-        return Trace.join([trace(self.model, part, self.takes_dict, self.weight.device, results) for part in pieces])
+        device = self.weight.device
+        return Trace.join([trace(self.model, part, self.takes_dict, device, results) for part in self._pieces(inputs)])
 
     def attempt(self, inputs: Inputs) -> Trace | None:
         """A trace of altered inputs, or None if the model refuses them."""
@@ -98,8 +105,25 @@ class Probe:
         except FAILURES:
             return None
 
-    def scores_in(self, seen: Trace) -> Tensor:
-        return scores_by_row(seen.outputs[self.place]).float()
+    def output_of(self, inputs: Inputs) -> Any:
+        """What the model returns, with no trace."""
+        inputs = prepared(inputs, self.weight, self.all_floats)
+        return call(self.model, private_inputs(inputs, self.weight.device), self.takes_dict)
+
+    def output_in(self, seen: Trace) -> Tensor:
+        """The class scores, in the model's own shape."""
+        found = side_by_side(seen.outputs) if self.place == (JOINED,) else seen.outputs[self.place]
+        assert found is not None
+        return found.float()
+
+    def scores_in(self, seen: Trace, rows: int | None = None) -> Tensor:
+        """Shaped (rows, outputs, *positions), with 0 for a class that is not on offer."""
+        x = self.output_in(seen)
+        if self.style is None:
+            scores = with_masks(scores_by_row(x) if rows is None else x.reshape(rows, -1))
+        else:
+            scores = with_masks(as_map(x, self.style, rows or row_count(self.inputs) or 1))
+        return scores if (offered := on_offer(scores)) is None else scores.where(offered, 0)
 
     @property
     def scores(self) -> Tensor:
@@ -110,6 +134,10 @@ class Probe:
         return len(self.scores)
 
     @property
+    def main(self) -> Any:
+        return next(iter(self.inputs.values()))
+
+    @property
     def by_row(self) -> bool:
         """Whether the inputs are tensors with one row for each prediction."""
         return row_count(self.inputs) == self.rows
@@ -117,38 +145,122 @@ class Probe:
     def close(self, a: Tensor, b: Tensor, slack: float = 1) -> bool:
         return a.shape == b.shape and bool((a - b).abs().max() <= slack * self.tolerance * b.abs().max() + 1e-7)
 
-    def same_output(self, a: Inputs, b: Inputs) -> bool:
-        first, second = self.attempt(a), self.attempt(b)
-        if first is None or second is None:
-            return False
-        return self.close(self.scores_in(first), self.scores_in(second), slack=0.01)
-
-    def reading(self, call: Call, side: str, grid: bool = False) -> Reading | None:
-        """How to pool one side of a call, or None if it holds no activations by row."""
-        x = call.input if side == "input" else call.output
-        if x is None or not x.is_floating_point() or x.ndim < 2 or len(x) != self.rows:
+    @cached_property
+    def shorter(self) -> Trace | None:
+        """A run on shorter rows, which tells their length from a width that equals it."""
+        if row_count(self.inputs) is None or self.main.ndim < 2 or (length := self.main.shape[1]) < 2:
             return None
+        return self.attempt(
+            {k: x[:, : length * 3 // 4] if x.shape[1:2] == (length,) else x for k, x in self.inputs.items()}
+        )
+
+    @cached_property
+    def last_layers(self) -> list[Call]:
+        """The layers with weights whose values flow straight into the class scores."""
+        layers = [x for x in self.trace.calls.values() if x.level and not x.internal and weight_rank(x.module)]
+        try:
+            return last_layers(layers, lambda: raw_output(self.output_of(self._pieces(self.inputs)[0]), self.place))
+        except FAILURES:
+            return []
+
+    def readings(self, call: Call, side: str, grid: bool = False) -> list[Reading]:
+        """The ways in which one side of a call might be read, the plainest first. `steady` tells which are right."""
+        x = call.input if side == "input" else call.output
+        if x is None or not x.is_floating_point() or x.ndim < 2:
+            return []
+        if self.style is not None:
+            return [Reading(call.name, side, style)] if (style := self.map_style(call, x)) else []
         style = "last" if call.channels_last else "first"
-        if grid and style == "first" and x.ndim == 4 and min(x.shape[2:]) >= 4 and 4 * x.shape[1] <= POOLED_WIDTH:
-            style = "grid2"
-        length = x.shape[1 if style == "last" else 2] if x.ndim == 3 else None
-        return call.name, side, style, self.mask is not None and length == self.inputs[self.mask[0]].shape[1]
+        plain = ["last"] if len(x) == self.rows else []
+        folded = ["blocks", "cycle", "serial"] if self.by_row else []
+        ways = [(style, slots) for slots in (folded + plain if call.earlier else plain or folded)]
+        ways += [("time", "last")] if self.by_row and x.ndim == 3 and x.shape[1] in (self.rows, self.limit) else []
+        found = []
+        for style, slots in ways:
+            if grid and style == "first" and x.ndim == 4 and min(x.shape[2:]) >= 4 and 4 * x.shape[1] <= POOLED_WIDTH:
+                found.append(Reading(call.name, side, "grid2", False, slots))
+            found += [Reading(call.name, side, style, masked, slots) for masked in self._maskings(x, style)]
+        return found
+
+    def _maskings(self, x: Tensor, style: str) -> list[Any]:
+        """The ways in which the padding might lie on the positions of `x`."""
+        if x.ndim == 2 or (mask := self.padding.real(self.inputs)) is None:
+            return [False]
+        length, own = mask.shape[-1], x.shape[{"first": -1, "last": -2, "time": 0}[style]]
+        strided = [((own - 1) / length, -margin) for margin in MARGINS if own < length]
+        return [True] if own == length else [False, (1.0, own - length), *strided]
+
+    def map_style(self, call: Call, x: Tensor) -> str | None:
+        """How `x` holds a vector for each position of the class scores, if it does."""
+        logits = self.scores
+        if self.style in ("grid", "plane"):
+            shaped = x.ndim == logits.ndim and len(x) == len(logits) and math.prod(x.shape[2:]) > 1
+            return "grid" if shaped and covers(x.shape[2:], self.main.shape[2:]) else None
+        if x.ndim == 2:
+            return "list" if len(x) == logits[:, 0].numel() else None
+        last, first = (x.ndim == 3 and len(x) == len(logits) and x.shape[axis] == logits.shape[2] for axis in (1, 2))
+        if self.shorter is not None and (twin := self.shorter.calls.get(call.name)) is not None:
+            other = twin.input if x is call.input else twin.output
+            shrank = [other is not None and other.shape[axis : axis + 1] != x.shape[axis : axis + 1] for axis in (1, 2)]
+            last, first = last and shrank == [True, False], first and shrank == [False, True]
+        return "sequence" if last and (call.channels_last or not first) else "channels" if first else None
+
+    def slots(self, reading: Reading, seen: Trace | None = None, inputs: Inputs | None = None) -> Tensor:
+        """A pooled reading, shaped (rows, slots, values)."""
+        seen, inputs, parts = seen or self.trace, inputs or self.inputs, []
+        for piece, given in zip(seen.pieces or [seen], self._pieces(inputs), strict=True):
+            call, capture = piece.calls[reading.name], Capture(self.padding.real(given))
+            sides = [*(() if reading.slots == "last" else call.earlier), (call.input, call.output)]
+            pooled = [Tap("", reading).read(*pair, capture) for pair in sides]
+            parts.append(
+                pooled[0][:, None] if reading.slots == "last" else by_row(pooled, reading.slots, row_count(given) or 1)
+            )
+        return torch.cat(parts)
 
     def read(self, reading: Reading, seen: Trace | None = None, inputs: Inputs | None = None) -> Tensor:
-        call = (seen or self.trace).calls[reading[0]]
-        mask = (inputs or self.inputs)[self.mask[0]] == self.mask[1] if self.mask else None
-        return Tap("features", *reading[1:]).read(call.input, call.output, mask)
+        """A vector for each row, or a map. Of windows it gives the last."""
+        if reading.style not in MAP_STYLES:
+            return self.slots(reading, seen, inputs).mean(1)
+        call = (seen or self.trace).calls[reading.name]
+        return Tap("", reading._replace(slots="last")).read(call.input, call.output, Capture(rows=self.rows))
 
     def steady(self, readings: list[Reading]) -> list[Reading]:
-        """The readings that change neither with the other rows of a batch nor with padding that the model ignores."""
-        if not self.by_row:
-            return readings
-        for inputs in [{k: x[:1] for k, x in self.inputs.items()}, *longer_versions(self.inputs, self.mask)]:
-            seen, rows = self.attempt(inputs), row_count(inputs)
-            if seen is not None and self.close(self.scores_in(seen), self.scores[:rows]):
-                ran = [reading for reading in readings if reading[0] in seen.calls]
-                readings = [r for r in ran if self.close(self.read(r, seen, inputs), self.read(r)[:rows])]
-        return readings
+        """For each side of a module, the first reading that is left alone by whatever leaves the logits alone.
+
+        That is the other rows of the batch, and padding. So this is also what tells which activations are whose.
+        """
+
+        def reads(seen: Trace, inputs: Inputs) -> dict[Reading, Tensor]:
+            found = {}
+            for reading in readings:
+                try:
+                    found[reading] = self.read(reading, seen, inputs)
+                except FAILURES:  # the layer did not run, or has another shape than this reading takes
+                    continue
+            return found
+
+        tested = False
+        for base, changes in self._harmless_changes() if self.style is None and self.by_row else ():
+            if (before := self.trace if base is self.inputs else self.attempt(base)) is None:
+                continue
+            expected = reads(before, base)
+            for inputs in changes:
+                seen, rows = self.attempt(inputs), row_count(inputs)
+                if seen is not None and self.close(self.scores_in(seen, rows), self.scores_in(before)[:rows]):
+                    found, tested = reads(seen, inputs), tested or rows != self.rows
+                    readings = [r for r in found if r in expected and self.close(found[r], expected[r][:rows])]
+        first: dict[tuple[str, str], Reading] = {}
+        for reading in readings:
+            if tested or (reading.slots == "last" and reading.style != "time"):
+                first.setdefault(reading[:2], reading)
+        return list(first.values())
+
+    def _harmless_changes(self) -> Iterator[tuple[Inputs, list[Inputs]]]:
+        """Some inputs, and versions of them that a model may answer alike."""
+        fewer = [{key: x[:rows] for key, x in self.inputs.items()} for rows in (1, 2)]
+        yield self.inputs, [*fewer[: 1 + (self.attempt(fewer[0]) is None)], *self.padding.longer(self.inputs)]
+        if (short := self.padding.shortened(self.inputs)) is not None:
+            yield short, [*self.padding.refilled(short), *self.padding.longer(short)]
 
     def call_named(self, name: str, argument: str) -> Call:
         name = ".".join(part for part in name.split(".") if part != "_orig_mod")  # the copy is not compiled

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .calling import Inputs, call, private_inputs
 from .linear import is_one_layer, weight_rank
-from .outputs import Place, float_outputs
+from .outputs import Place, float_outputs, own_activations
 from .taps import first_tensor
 
 NARROW_VALUES = 2**16  # the largest intermediate result that is worth keeping as possible class scores
@@ -33,6 +33,8 @@ class Call:
     level: int  # how many running modules enclosed it
     channels_last: bool  # whether the latest weights act on the last axis, as dense layers' do
     internal: bool  # whether it is only a piece of one layer, such as an adapter
+    after: str | None = None  # the latest layer with weights, or None if that differs between its calls
+    earlier: tuple[tuple[Any, Any], ...] = ()  # the inputs and outputs of its other calls, if all follow that layer
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Trace:
     calls: dict[str, Call] = field(default_factory=dict)  # in the order of returning
     outputs: dict[Place, Tensor] = field(default_factory=dict)
     results: list[Tensor] = field(default_factory=list)  # the last small matrices that were computed, if asked for
+    returned: Any = None  # all that the model gave
+    pieces: list["Trace"] = field(default_factory=list)  # the runs that it was joined from
     wrote: bool = False  # whether the model changed an input
     needs_order: bool = False  # whether it packed sequences that it took to be sorted
 
@@ -61,6 +65,8 @@ class Trace:
             {name: call([part.calls[name] for part in parts]) for name in names},
             {place: joined([part.outputs[place] for part in parts]) for place in parts[0].outputs},
             [joined(results) for results in zip(*(part.results for part in parts), strict=False)],
+            parts[0].returned,
+            parts,
             any(part.wrote for part in parts),
             any(part.needs_order for part in parts),
         )
@@ -81,7 +87,7 @@ class _Results(TorchFunctionMode):
 
 @torch.no_grad()
 def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.device, results: bool = False) -> Trace:
-    found, depth, channels_last = Trace(), 0, True
+    found, depth, channels_last, latest = Trace(), 0, True, ""
     running: list[tuple[int, bool]] = []  # for each module that is: its start, and whether it is or is in one layer
 
     def enter(module: nn.Module, arguments: Any) -> None:
@@ -89,17 +95,20 @@ def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.devi
         found.needs_order |= any(isinstance(x, PackedSequence) and x.sorted_indices is None for x in arguments)
 
     def leave(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        nonlocal depth, channels_last
+        nonlocal depth, channels_last, latest
         start, level = running.pop()[0], len(running)
         internal = bool(running) and running[-1][1]
         if level and not internal and (rank := weight_rank(module)):
-            depth, channels_last = depth + 1, rank == 2
+            depth, channels_last, latest = depth + 1, rank == 2, name
         result = first_tensor(output)
         result = None if result is None else result.clone()  # later layers may work in place
-        found.calls.pop(name, None)
-        found.calls[name] = Call(
-            name, module, first_tensor(arguments), result, start, depth, level, channels_last, internal
-        )
+        new = Call(name, module, first_tensor(arguments), result, start, depth, level, channels_last, internal, latest)
+        if (before := found.calls.pop(name, None)) is not None:
+            repeats = before.after == latest  # as in a loop over frames, and unlike a ReLU that several layers share
+            new.after, new.earlier = (
+                (latest, (*before.earlier, (before.input, before.output))) if repeats else (None, ())
+            )
+        found.calls[name] = new
 
     private = private_inputs(inputs, device)
     versions = [(x, x._version) for x in private.values() if isinstance(x, Tensor)]
@@ -110,6 +119,28 @@ def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.devi
                 stack.enter_context(module.register_forward_hook(partial(leave, name)))
         if results:
             stack.enter_context(_Results(found.results))
-        found.outputs = float_outputs(call(model, private, takes_dict))
+        found.returned = call(model, private, takes_dict)
+    found.outputs = float_outputs(found.returned)
+    for name, x in own_activations(found.returned).items():
+        found.calls[name] = Call(name, nn.Identity(), x, x, depth, depth, 0, x.ndim == 3, internal=True)
     found.wrote = any(x._version != version for x, version in versions)
     return found
+
+
+def last_layers(layers: Sequence[Call], run: Callable[[], Tensor]) -> list[Call]:
+    """Those of the `layers` whose values reach what `run` returns without passing through another of them."""
+    cuts: list[tuple[Call, Tensor]] = []
+
+    def cut(layer: Call, module: nn.Module, arguments: Any, output: Any) -> Tensor | None:
+        if not isinstance(output, Tensor) or not output.is_floating_point() or output.is_inference():
+            return None
+        cuts.append((layer, output.detach().requires_grad_()))
+        return cuts[-1][1].clone()
+
+    with ExitStack() as stack, torch.enable_grad():
+        for layer in layers:
+            stack.enter_context(layer.module.register_forward_hook(partial(cut, layer)))
+        if not (scores := run()).requires_grad or not cuts:
+            return []
+        reached = torch.autograd.grad(scores.sum(), [leaf for _, leaf in cuts], allow_unused=True)
+    return list({layer.name: layer for (layer, _), x in zip(cuts, reached, strict=True) if x is not None}.values())

@@ -23,7 +23,7 @@ from ..runtime.arrays import Arrays, joined
 from ..runtime.imports import require
 from ..storage.files import save_estimator
 from ..storage.pickling import VersionedEstimator
-from ..tasks.one_class import encode_labels
+from ..tasks.labels import encode_labels
 from .detector import NOT_YET
 from .page import TITLE, MonitorReport
 from .rows import summarise

@@ -9,12 +9,12 @@ import torch
 from ..results import Uncertainty, origin_of, with_origin
 from ..runtime.arrays import Arrays, joined
 from ..tasks.answers import padded_together, row_summary, share_right, task_of
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .rows import summarise
 
 
 def _predicted(result: Uncertainty, classes: np.ndarray) -> np.ndarray:
-    return task_of(result).likelihood.encode(result.label, classes, None).numpy()
+    return task_of(result).likelihood.encode(result.label, classes, ()).numpy()
 
 
 def summarise_places(result: Uncertainty, classes: np.ndarray, width: int) -> Arrays:

@@ -14,7 +14,7 @@ from ..data.columns import checked_columns
 from ..data.rows import Reservoir, Rows
 from ..data.values import is_array, to_tensor
 from ..inference.reading import read_batches
-from ..tasks.one_class import UNLABELLED, encode_labels
+from ..tasks.labels import UNLABELLED, encode_labels
 from .subjects import Subject
 
 SAMPLE_BYTES = 2**28

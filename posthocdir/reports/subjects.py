@@ -13,7 +13,6 @@ from ..inference.sampling import query
 from ..models.feeding import feed
 from ..models.headed import NetworkWithHead
 from ..runtime.arrays import joined
-from ..tasks.one_class import predicted_index
 from .outcomes import Outcomes, Record, estimator_outcomes, softmax_outcomes
 
 
@@ -68,7 +67,7 @@ class Subject:
                 logits.append(parts[-1]["logits"] if shared else predictor.network.observe([batch]).logits.numpy())
         outputs = joined(parts)
         result = predictor.uncertainty(outputs)
-        outcomes = estimator_outcomes(result, predicted_index(outputs), y)
+        outcomes = estimator_outcomes(result, outputs["label"], y)
         if result.in_set is not None:
             outcomes["set_size"] = result.in_set.sum(1)
             outcomes |= {} if y is None else {"covered": result.in_set[np.arange(len(y)), y]}
@@ -79,4 +78,4 @@ class Subject:
     def ask_teacher(self, rows: Any) -> Outcomes:
         samples = (part for batch in self.batches(rows) for part in query(self.teacher, self.predictor.network, batch))
         outputs = joined([{k: v.numpy() for k, v in summarise_samples(logits).items()} for logits in samples])
-        return {"predicted": predicted_index(outputs), "total": outputs["total"], "epistemic": outputs["epistemic"]}
+        return {"predicted": outputs["probs"].argmax(1), "total": outputs["total"], "epistemic": outputs["epistemic"]}

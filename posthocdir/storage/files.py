@@ -41,6 +41,7 @@ class _FileWriter(Writer):
         settings, state = estimator.get_params(deep=False), fitted_state(estimator) if fitted else {}
         if "predictor_" in state:  # the file states the rate that it applies
             settings["false_alarm_rate"] = state["predictor_"].false_alarm_rate
+        state.pop("preprocess_", None)  # `load` takes it from the model again
         if "teacher_" in state and type(state["teacher_"]) not in NAMES:
             state["teacher_"] = None
         settings = {name: self.setting(name, value) for name, value in settings.items()}
@@ -90,6 +91,11 @@ class _FileReader(Reader):
                 return class_named("pipeline")([*map(tuple, self.decode(steps))], **self.entries(settings))
             case {"skops": data}:
                 return load_transformer(self.decode(data))
+            case {"estimator": _, "state": {"predictor_": _}}:
+                estimator = super().decode(node)
+                if estimator.predictor_.network.signature.preprocessed and self.given.preprocess is not None:
+                    estimator.preprocess_ = self.given.preprocess
+                return estimator
         return super().decode(node)
 
     def part(self, cls: type, fields: dict[str, Any], weights: dict[str, Tensor]) -> nn.Module:

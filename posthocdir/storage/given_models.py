@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..models.copies import is_model, private_copy, unwrap
 from ..models.fingerprint import fingerprint, weights_of
+from ..models.pretrained import brought_by
 from ..runtime.generators import borrowed
 from .legacy.fingerprints import match_released
 from .legacy.format_1 import RELEASED
@@ -16,10 +17,12 @@ class GivenModels:
     """`given` is a model, a list of them, a factory or None."""
 
     def __init__(self, given: Any) -> None:
+        given = None if isinstance(given, str) and given == "precomputed" else given
         items = list(given) if isinstance(given, list | tuple) else [given]
         self.given, self.models = given, [unwrap(item) for item in items if is_model(item)]
         if given is not None and not self.models and not callable(given):
             raise TypeError(f"model= is a {type(given).__name__}. Pass the network itself, with its weights loaded.")
+        self.preprocess = brought_by(items[0]).get("preprocess") if items else None
         self.fingerprints = {model: fingerprint(model) for model in self.models}
         self.known = {mark: model for model, mark in self.fingerprints.items()}
 

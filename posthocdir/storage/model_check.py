@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..models.network import Network
 from ..models.probe import FAILURES
+from ..tasks.masks import centred
 
 ROWS = 4
 
@@ -23,7 +24,7 @@ def _logits(network: Network, together: bool = False) -> Tensor | None:
         logits = torch.cat([network({"0": part}).logits.cpu() for part in x.split(ROWS if together else 1)])
     except FAILURES:
         return None
-    return logits - logits.mean(1, keepdim=True) if logits.isfinite().all() else None
+    return centred(logits) if logits.isfinite().all() else None
 
 
 def witness(network: Network) -> Tensor | None:

@@ -21,7 +21,7 @@ from ..runtime.generators import draw_seed, isolated
 from ..support.discount import Discount, Support
 from ..support.training_rows import fit_support
 from ..support.weighing import fit_discount
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 from .evidence import MAX_LOG_EVIDENCE, PRIOR, ambiguity
 from .softening import Examples, Softening, fit_softening
 

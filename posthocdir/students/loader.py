@@ -16,13 +16,13 @@ from ..data.batch import Batch, rows_per_batch
 from ..data.rows import Rows
 from ..data.stream import Stream
 from ..evaluation.images import channels_first, is_images
-from ..fitting.accumulate import MAX_TRAINING_BYTES
 from ..fitting.context import FitContext
 from ..fitting.perturbations import perturb
+from ..fitting.read import MAX_TRAINING_BYTES
 from ..models.network import Network
 from ..runtime import draws
 from ..runtime.progress import progress
-from ..tasks.one_class import UNLABELLED
+from ..tasks.labels import UNLABELLED
 
 VIEW_SHARE = 0.5  # views for each training row
 POOL_BATCHES = 4  # of the largest size, whose rows and views are shuffled together
@@ -97,7 +97,7 @@ def _mixed(batch: Batch, network: Network) -> Batch:
     """Each row, moved up to halfway to another."""
     partners, weights, inputs = draws.randperm(len(batch)), draws.rand(len(batch)) / 2, dict(batch.inputs)
     for key, x in batch.inputs.items():
-        if key != network.mask_key(batch.inputs) and (x.is_floating_point() or all(network.float_inputs)):
+        if key != network.padding.key(batch.inputs) and (x.is_floating_point() or all(network.float_inputs)):
             wide = x if x.dtype is torch.float64 else x.float()
             inputs[key] = wide.lerp(wide[partners], weights.to(wide).view(-1, *[1] * (x.ndim - 1))).to(x.dtype)
     return Batch(inputs)

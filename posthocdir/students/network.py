@@ -23,6 +23,7 @@ from ..models.network import Network
 from ..models.probe import FAILURES
 from ..runtime.arguments import check_choice, check_count, check_positive
 from ..runtime.generators import borrowed
+from ..tasks.masks import mean_logit
 from ..teachers.weights import working_copy
 from .head import HeadStudent, fit_evidence
 from .loader import Augmentation, DistillationLoader, harmless_augmentation
@@ -65,7 +66,7 @@ class CentredExponentialHead(ExponentialHead):
     level: Tensor
 
     def split(self, seen: Activations) -> tuple[Tensor, Tensor]:
-        logits = self.scale * (seen.logits - seen.logits.mean(1, keepdim=True))
+        logits = self.scale * (seen.logits - mean_logit(seen.logits))
         return logits, logits.logsumexp(1, keepdim=True) + self.level
 
 

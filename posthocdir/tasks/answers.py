@@ -5,8 +5,8 @@ import numpy as np
 from ..results import Uncertainty
 from ..runtime import draws
 from ..runtime.arrays import Arrays, row_means, spread_over
+from .labels import UNLABELLED
 from .likelihoods import Categorical
-from .one_class import UNLABELLED
 from .task import TASKS, Task
 
 

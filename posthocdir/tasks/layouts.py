@@ -4,11 +4,13 @@ A map is shaped (rows, channels, *positions). Features are read at the logits' o
 that may be coarser.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .one_class import UNLABELLED
+from .labels import UNLABELLED
 
 MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
@@ -40,6 +42,10 @@ class Row:
         """Labels on the positions of `logits`."""
         return y
 
+    def stacked(self, labels: Any) -> Any:
+        """The user's labels, in a form that makes one array."""
+        return labels
+
 
 class Positions(Row):
     """Several positions in a row."""
@@ -59,6 +65,12 @@ class Sequence(Positions):
     """Tokens, or the nodes of a graph."""
 
     unit = "token"
+
+    def stacked(self, labels: Any) -> Any:
+        if not isinstance(labels, list) or not all(isinstance(row, list) for row in labels):
+            return labels
+        length = max(map(len, labels), default=0)
+        return [row + [UNLABELLED] * (length - len(row)) for row in labels]
 
     def aligned(self, y: Tensor, logits: Tensor) -> Tensor:
         length = logits.shape[2]
@@ -87,6 +99,10 @@ class Grid(Positions):
         return at_centres(x, like.shape[2:])
 
     def aligned(self, y: Tensor, logits: Tensor) -> Tensor:
+        return self.picked(self.masks(y, logits)[:, None], logits)[:, 0]
+
+    def masks(self, y: Tensor, logits: Tensor) -> Tensor:
+        """Labels shaped (rows, *grid), on the grid that the user gave."""
         grid = logits.shape[2:]
         if y.ndim == logits.ndim and y.shape[1] == 1:
             y = y[:, 0]
@@ -95,9 +111,10 @@ class Grid(Positions):
         if y.ndim != logits.ndim - 1 or not in_proportion(grid, y.shape[1:]):
             raise ValueError(
                 f"The labels are shaped {tuple(y.shape)}, and the model's logits lie on a grid of {tuple(grid)}. Pass "
-                "masks with one class for each pixel, shaped (rows, *grid) or as the images are."
+                "masks with one class for each pixel, shaped (rows, *grid) or as the images are. If they are regions "
+                "that overlap, let the first batch of fit show that."
             )
-        return self.picked(y[:, None], logits)[:, 0]
+        return y
 
 
 def at_centres(x: Tensor, grid: torch.Size | list[int]) -> Tensor:
@@ -114,6 +131,12 @@ def to_grid(x: Tensor, grid: torch.Size | list[int]) -> Tensor:
     """Linear interpolation, up or down."""
     same = not torch.compiler.is_compiling() and list(x.shape[2:]) == list(grid)
     return x if same else F.interpolate(x, list(grid), mode=MODES[x.ndim], align_corners=False)
+
+
+def covers(grid: torch.Size, image: torch.Size) -> bool:
+    """Whether `grid` could lie over the `image`: at some scale, or with a border cut off."""
+    cropped = len(grid) == len(image) and len({a - b for a, b in zip(image, grid, strict=True)}) == 1
+    return (cropped or in_proportion(grid, image)) and all(a <= 4 * b for a, b in zip(grid, image, strict=True))
 
 
 def in_proportion(small: torch.Size, large: torch.Size) -> bool:

@@ -4,6 +4,7 @@ Both become choices among classes. A label is a choice between absent and presen
 implementation serves both.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.arrays import as_array
-from .one_class import UNLABELLED, encode_labels
+from .labels import UNLABELLED, encode_labels
 
 
 class Categorical:
@@ -36,8 +37,8 @@ class Categorical:
         """The class whose training rows each one is filed with."""
         return torch.where(y == UNLABELLED, logits.argmax(1), y)
 
-    def encode(self, labels: Any, classes: np.ndarray, void: int | None) -> Tensor:
-        """Class indices of any shape. `void` is ignored as `UNLABELLED` is, unless it names a class."""
+    def encode(self, labels: Any, classes: np.ndarray, ignored: Sequence[Any]) -> Tensor:
+        """Class indices of any shape, with `UNLABELLED` for the `ignored` labels."""
         values = as_array(labels)
         if values.dtype.kind == "f" and (values != values.round()).any():
             raise ValueError(
@@ -46,14 +47,13 @@ class Categorical:
             )
         if values.dtype.kind in "biuf" and (isinstance(classes[0], str) or (classes == np.arange(len(classes))).all()):
             y = torch.tensor(values).long()
-            y = y if void is None or void < len(classes) else y.masked_fill(y == void, UNLABELLED)
+            y = y.masked_fill(torch.tensor(np.isin(values, ignored)), UNLABELLED)
             if not (stray := y[(y != UNLABELLED) & ((y < 0) | (y >= len(classes)))]).numel():
                 return y
             raise ValueError(
-                f"The label {int(stray[0])} is out of range: the model has {len(classes)} classes. Give the positions "
-                f"that should be ignored the label {UNLABELLED}{f' or {void}' * (void is not None)}."
+                f"The label {int(stray[0])} is out of range: the model has {len(classes)} classes. If it marks "
+                f"positions that should be ignored, as {UNLABELLED} does, pass ignore_index={int(stray[0])}."
             )
-        ignored = () if void is None or void in classes.tolist() else (void,)
         distinct, index = np.unique(values, return_inverse=True)
         named = [UNLABELLED if value in (*ignored, str(UNLABELLED)) else value for value in distinct.tolist()]
         return encode_labels(np.array(named, object), classes)[index.reshape(values.shape)]
@@ -98,23 +98,29 @@ class Bernoulli(Categorical):
         """Its likeliest label, since a row may have none or several."""
         return logits.argmax(1)
 
-    def encode(self, labels: Any, classes: np.ndarray, void: int | None) -> Tensor:
-        try:
-            values = as_array(labels.toarray() if hasattr(labels, "toarray") else labels)
-        except ValueError:  # lists of names
-            values = np.empty(0)
+    def encode(self, labels: Any, classes: np.ndarray, ignored: Sequence[Any]) -> Tensor:
+        """0 or 1 for each output, on the second axis, from those or from each row's list of its labels."""
+        if _lists_labels(labels, len(classes)):
+            y = torch.zeros(len(labels), len(classes), dtype=torch.long)
+            for row, present in zip(y, labels, strict=True):
+                row[encode_labels(np.array(list(present)), classes)] = 1
+            return y
+        values = as_array(labels.toarray() if hasattr(labels, "toarray") else labels)
+        if values.ndim > 2 and values.shape[1] != len(classes) == values.shape[-1]:
+            values = np.moveaxis(values, -1, 1)
         if values.shape[1:2] != (len(classes),) or values.dtype.kind not in "biuf":
             raise ValueError(
-                f"task='multilabel' needs a 0 or a 1 for each of the model's labels, shaped (rows, {len(classes)}), "
-                f"and the labels are shaped {values.shape}. scikit-learn's MultiLabelBinarizer makes those. For one "
-                "class per row, leave task= out."
+                f"task='multilabel' needs a 0 or a 1 for each of the model's labels, shaped (rows, {len(classes)}), or "
+                f"a list of each row's labels, and the labels are shaped {values.shape}. Overlapping regions need a "
+                "channel each. For one class per row, leave task= out."
             )
-        if not (valid := np.isin(values, (0, 1, UNLABELLED))).all():
+        unknown = np.isin(values, (UNLABELLED, *ignored)) | (values != values)
+        if not (valid := unknown | np.isin(values, (0, 1))).all():
             raise ValueError(
-                f"The labels hold {values[~valid][0]:g}, and task='multilabel' needs 0, 1, or {UNLABELLED} where the "
-                "answer is not known. Regression and soft labels are not offered."
+                f"The labels hold {values[~valid][0]:g}, and each of several labels needs 0 or 1, or else {UNLABELLED} "
+                "or NaN where the answer is not known. Regression and soft labels are not offered."
             )
-        return torch.tensor(values).long()
+        return torch.tensor(values == 1).long().masked_fill(torch.tensor(unknown), UNLABELLED)
 
     def named(self, index: Any, classes: Any) -> Any:
         return index == 1
@@ -130,6 +136,16 @@ class Bernoulli(Categorical):
 
     def must_cover(self, y: np.ndarray) -> np.ndarray:
         return y == 1
+
+
+def _lists_labels(labels: Any, count: int) -> bool:
+    """Whether each row lists its labels, and is no row of `count` zeros and ones."""
+    rows = labels if isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == np.dtype(object) else ()
+    if not len(rows) or not all(isinstance(row, list | tuple | set) or np.ndim(row) == 1 for row in rows):
+        return False
+    if any(len(row) != count or isinstance(row, set) for row in rows):
+        return True
+    return all(len(set(map(str, row))) == count for row in rows) and count > 2  # every row has every label
 
 
 def likelihood_of(probs: Any, label: Any) -> Categorical:

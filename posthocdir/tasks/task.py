@@ -5,9 +5,12 @@ row's predictions are its labels, if each has a sigmoid, and then its positions.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from .labels import encode_labels
 from .layouts import Grid, Row, Sequence
 from .likelihoods import Bernoulli, Categorical
 
@@ -32,6 +35,15 @@ class Task:
     def unit(self) -> str:
         """What one prediction is called."""
         return "label" if self.likelihood.independent else self.layout.unit
+
+    def encode(self, labels: Any, classes: np.ndarray, ignore_index: Any = None) -> Tensor:
+        """A batch's labels as class indices, with rows on the first axis."""
+        ignored, void = [] if ignore_index is None else [ignore_index], self.layout.void
+        if self.single:
+            return encode_labels(labels, classes, ignored)
+        if void is not None and void >= len(classes) and void not in classes.tolist():
+            ignored += [] if self.likelihood.independent else [void]  # in a region's mask it more likely means "on"
+        return self.likelihood.encode(self.layout.stacked(labels), classes, ignored)
 
     def aligned(self, y: Tensor, logits: Tensor) -> Tensor:
         """Encoded labels, on the positions of `logits`."""

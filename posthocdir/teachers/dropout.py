@@ -134,6 +134,9 @@ class MCDropout(PosteriorEstimator):
         if self.rate is not None:
             check_fraction(self.rate, "rate")
 
+    def _runs_network(self) -> bool:
+        return True
+
     def _check_network(self, network: Network) -> None:
         network.require_separable("MCDropout finds the axis of the rows by varying their number, so it")
         if isinstance(network.model, torch.jit.ScriptModule):

@@ -20,7 +20,6 @@ from ..models.feeding import feed
 from ..models.fingerprint import fingerprint, weights_of
 from ..models.network import Network
 from ..models.probe import Sample
-from ..models.task_discovery import inspect_task
 from ..runtime.arguments import check_count, check_positive
 from ..runtime.progress import Verbose
 from .parallel.checkpoints import Result
@@ -85,6 +84,9 @@ class Ensemble(ParallelTeacher):
         check_count(self.batch_size, "batch_size")
         check_positive(self.learning_rate, "learning_rate")
 
+    def _runs_network(self) -> bool:
+        return True
+
     def _check_network(self, network: Network) -> None:
         if self.members is None:
             check_copies(network, self.n_members - 1, "Pass a smaller n_members, or use Laplace().")
@@ -122,7 +124,7 @@ class Ensemble(ParallelTeacher):
             return own
         first = next(iter(context.rows))
         try:
-            network = (inspect_model if own.task.name is None else partial(inspect_task, own.task.name))(
+            network = inspect_model(
                 private_copy(member).to(own.device),
                 [Sample(dict(first.inputs), first.y if first.separable else None)],
                 own.signature,
@@ -131,6 +133,7 @@ class Ensemble(ParallelTeacher):
                 head=own.info.head if alike else None,
                 output=own.info.output if alike else self.output,
                 support_layers=(),
+                task_key=own.task_key,
                 origin="given",
                 fingerprint=identity,
             )

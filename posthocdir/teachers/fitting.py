@@ -28,6 +28,8 @@ OWNER_SETTINGS = (
     "head",
     "support_layers",
     "unpack",
+    "preprocess",
+    "ignore_index",
     "copy_model",
     "device",
 )
@@ -99,11 +101,14 @@ def fit_teacher(teacher: Any, context: FitContext, owner: Any) -> Any:
     fitted = clone(Laplace() if teacher is None else teacher)
     _warn_of_ignored_settings(fitted, owner)
     fitted.set_params(task=owner.task, unpack=owner.unpack, copy_model=owner.copy_model)
+    fitted.set_params(preprocess=owner.preprocess, ignore_index=owner.ignore_index)
     seed = draw_seed()
     if fitted.random_state is None and owner.random_state is not None:
         fitted.random_state = seed  # checkpoints record it
     Nested(fitted).check_network(context.network)
     with isolated(seed if fitted.random_state is None else resolve_seed(fitted.random_state)):
         Nested(fitted).fit(context)
-    vars(fitted).update({k: v for k, v in vars(owner).items() if k in ("n_features_in_", "feature_names_in_")})
+    vars(fitted).update(
+        {k: v for k, v in vars(owner).items() if k in ("n_features_in_", "feature_names_in_", "preprocess_")}
+    )
     return fitted

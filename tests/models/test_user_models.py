@@ -275,7 +275,7 @@ def test_padding_changes_no_result(name):
         return {"ids": ids, "extra": extra(ids), "labels": torch.randint(2, (32,))}
 
     uq = fit(Tokens(real), [batch(length) for length in (6, 9, 12, 7)])
-    assert (uq.model_info_.mask == "extra") == (name in ("ones are real", "true is padding"))
+    assert (uq.model_info_.mask == "extra") == (name in ("ones are real", "true is padding", "lengths"))
     short = batch(8)
     longer = F.pad(short["ids"], (0, 9))
     assert_same(uq.predict_uncertainty({"ids": longer, "extra": extra(longer)}), uq.predict_uncertainty(short))

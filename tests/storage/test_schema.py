@@ -52,7 +52,7 @@ def test_a_migrated_file_states_every_field_and_leaves_none_to_a_default(path):
     document, _, version = read_archive(path)
     document = migrated(document, version)
     for part in document["parts"]:
-        given = {"model"} if part["class"] in ("network", "task/network") else set()
+        given = {"model"} if part["class"] == "network" else set()
         assert part["fields"].keys() | given == saved_names(CLASSES[part["class"]]), part["class"]
     root = document["root"]
     root = root["pipeline"][-1][1] if "pipeline" in root else root

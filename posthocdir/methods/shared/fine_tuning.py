@@ -20,7 +20,7 @@ from ...models.headed import NetworkWithHead
 from ...models.network import Network
 from ...runtime.arguments import check_count, check_positive
 from ...runtime.generators import borrowed
-from ...tasks.one_class import UNLABELLED
+from ...tasks.labels import UNLABELLED
 from .schedule import schedule_of
 from .spectral import SpectralBound
 

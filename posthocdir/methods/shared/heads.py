@@ -11,6 +11,7 @@ from ...models.activations import Activations
 from ...models.headed import Head, Outputs, PositionHead
 from ...runtime.fitted import FittedModule
 from ...tasks.likelihoods import Categorical
+from ...tasks.masks import mean_logit
 
 LOG_ALPHA_RANGE = (-20.0, 30.0)
 LOGIT_PRIOR_SCALE = 5.0  # of a Gaussian process, wide enough for probabilities near 0 and 1
@@ -111,7 +112,7 @@ class ConcentrationHead(Head):
         )
 
     def alpha(self, seen: Activations) -> Tensor:
-        centred = seen.logits - seen.logits.mean(1, keepdim=True)
+        centred = seen.logits - mean_logit(seen.logits)
         correction = F.linear(self.scale(seen.features), self.weight, self.bias)
         return self.prior + bounded_exp(self.log_gain.exp() * centred + correction, self.log_alpha_range)
 

@@ -9,8 +9,8 @@ from ...data.batch import Batch
 from ...data.rows import Reservoir
 from ...evaluation.metrics import BINS, brier_per_row, nll_per_row
 from ...runtime.arrays import Arrays, joined
+from ...tasks.labels import UNLABELLED
 from ...tasks.likelihoods import Categorical
-from ...tasks.one_class import UNLABELLED
 
 SAMPLE_PLACES = 100_000
 

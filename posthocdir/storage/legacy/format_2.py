@@ -3,11 +3,13 @@
 from typing import Any
 
 # A part's name in format 2, and its name in format 3 where that differs
-CLASSES = {"task/predictor": "predictor"}
+CLASSES = {"task/predictor": "predictor", "task/network": "network", "task/signature": "signature"}
 
 # By the names of format 3: the fields that were renamed, and those that are new, at values that keep the old answers
-RENAMED: dict[str, dict[str, str]] = {"task/network": {"task": "task_key"}}
+RENAMED: dict[str, dict[str, str]] = {"network": {"task": "task_key"}}
 UNSAID: dict[str, dict[str, Any]] = {
+    "network": {"task_key": None, "logit_style": None, "stride": [], "pad_value": None, "options": False},
+    "signature": {"task": None, "stored": False, "preprocessed": False, "apart": [], "label_names": []},
     "predictor": {"position_threshold": 0.0, "row_score": None, "risk_model": None},
 }
 
@@ -17,3 +19,5 @@ def migrate(document: dict) -> None:
         name = part["class"] = CLASSES.get(part["class"], part["class"])
         fields = {RENAMED.get(name, {}).get(field, field): value for field, value in part["fields"].items()}
         part["fields"] = {**UNSAID.get(name, {}), **fields}
+        if name == "network" and "part" in fields["signature"]:  # which comes earlier
+            document["parts"][fields["signature"]["part"]]["fields"]["task"] = part["fields"]["task_key"]

@@ -111,6 +111,9 @@ class Laplace(PosteriorEstimator):
     def _data_needed(self) -> Need:
         return Need.SQUARES if closed_form(self) and self.curvature == "kron" else Need.SUMMARY
 
+    def _runs_network(self) -> bool:
+        return self.weights != "last_layer"
+
     def _check_network(self, network: Network) -> None:
         structure = self._structure()
         if self.weights == "last_layer":

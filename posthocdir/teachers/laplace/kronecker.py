@@ -26,7 +26,8 @@ from ...models.activations import Activations
 from ...models.network import Network
 from ...runtime import draws
 from ...runtime.generators import draw_seed
-from ...tasks.one_class import UNLABELLED
+from ...tasks import masks
+from ...tasks.labels import UNLABELLED
 
 JUDGING_ROWS, JUDGING_VALUES, JUDGING_PAIRS = 1024, 2**16, 16  # the most rows, rows × classes and draws that judge a δ
 RANK = 256  # of a feature factor that is too wide to keep
@@ -74,7 +75,7 @@ def head_weights(network: Network, summary: Summary) -> tuple[Tensor, Tensor | N
     if (weights := network.head_weights()) is not None:
         return weights
     features, logits = summary.sample.features.double(), summary.sample.logits.double()
-    centred, logits = features - features.mean(0), logits - logits.mean(1, keepdim=True)
+    centred, logits = features - features.mean(0), masks.centred(logits)
     tall = len(centred) >= centred.shape[1]  # the same ridge solution, from the smaller of two squares
     gram = centred.T @ centred if tall else centred @ centred.T
     gram.diagonal().add_(1e-4 * gram.trace() / centred.shape[1] + 1e-12)

@@ -1,4 +1,4 @@
-"""The built-in network for tables."""
+"""What stands in for a model where the user gives none: a network for tables, and saved outputs."""
 
 from typing import Any
 
@@ -32,6 +32,13 @@ class TableNetwork(FittedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers((x.flatten(1) - self.mean) / self.scale)
+
+
+class Precomputed(FittedModule):
+    """The model of ``fit("precomputed", arrays)``. It returns them, as a model that names its features does."""
+
+    def forward(self, logits: Tensor, features: Any = None, attention_mask: Any = None, **layers: Tensor) -> dict:
+        return {"logits": logits, "features": features, "layers": list(layers.values())}
 
 
 def table_network(x: Any, n_classes: int) -> TableNetwork:
