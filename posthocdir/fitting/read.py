@@ -190,7 +190,7 @@ class Reader:
         else:
             with borrowed():
                 model = factory(x.shape[1], len(classes))
-        context, _ = self.wrap(model, x, origin="built-in" if factory is None else "factory")
+        context, _ = self.wrap(model, Checked((x,)), origin="built-in" if factory is None else "factory")
         if context.network.n_classes != len(classes):
             raise ValueError(
                 f"The factory's network has {context.network.n_classes} classes, and y has {len(classes)}. "

@@ -188,7 +188,8 @@ class Probe:
             return [False]
         length, own = mask.shape[-1], x.shape[{"first": -1, "last": -2, "time": 0}[style]]
         strided = [((own - 1) / length, -margin) for margin in MARGINS if own < length]
-        return [True] if own == length else [False, (1.0, own - length), *strided]
+        shifted = [(1.0, own - length)] if 4 * own > 3 * length else []  # by a prefix, or by an unpadded convolution
+        return [True] if own == length else [False, *shifted, *strided]
 
     def map_style(self, call: Call, x: Tensor) -> str | None:
         """How `x` holds a vector for each position of the class scores, if it does."""
@@ -257,10 +258,10 @@ class Probe:
 
     def _harmless_changes(self) -> Iterator[tuple[Inputs, list[Inputs]]]:
         """Some inputs, and versions of them that a model may answer alike."""
-        fewer = [{key: x[:rows] for key, x in self.inputs.items()} for rows in (1, 2)]
-        yield self.inputs, [*fewer[: 1 + (self.attempt(fewer[0]) is None)], *self.padding.longer(self.inputs)]
-        if (short := self.padding.shortened(self.inputs)) is not None:
-            yield short, [*self.padding.refilled(short), *self.padding.longer(short)]
+        rows = 1 if self.attempt({key: x[:1] for key, x in self.inputs.items()}) else 2  # a stray squeeze() fails on one
+        for base in filter(None, (self.inputs, self.padding.shortened(self.inputs))):
+            refilled = () if base is self.inputs else self.padding.refilled(base)
+            yield base, [{key: x[:rows] for key, x in base.items()}, *refilled, *self.padding.longer(base)]
 
     def call_named(self, name: str, argument: str) -> Call:
         name = ".".join(part for part in name.split(".") if part != "_orig_mod")  # the copy is not compiled

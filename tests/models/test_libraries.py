@@ -64,7 +64,7 @@ VISION = {
     ),
     "torchvision squeezenet": (
         lambda: torchvision.models.squeezenet1_1(num_classes=5),
-        ("classifier", False, 512, ("<input>", "features.5", "features.9", "features.11")),
+        ("classifier.1", False, 512, ("<input>", "features.5", "features.9", "features.11")),
     ),
 }
 

@@ -385,8 +385,8 @@ def test_some_columns_of_a_wide_head_equal_a_narrow_one(table, finish):
 
 def test_every_fallback_warns(table):
     model, x, _ = table
-    bent = Wrapper(model, lambda m, x: m(x).sinh())
-    with pytest.warns(UserWarning, match="No linear head.*head="):
+    bent = Wrapper(model, lambda m, x: m(x).detach().sinh())  # with no flow of values to follow
+    with pytest.warns(UserWarning, match="No linear head.*'features'.*head="):
         Mahalanobis().fit(bent, x)
     assert Mahalanobis(head="model.5").fit(bent, x).model_info_.n_features == 12
 

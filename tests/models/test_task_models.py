@@ -112,7 +112,7 @@ def test_a_wrong_task_or_wrong_labels_name_the_cure():
     model, (x, y) = problem("multilabel").model, findings(30)
     with pytest.raises(ValueError, match="ends in a softmax.*Leave task= out"):
         Softmax(task="multilabel").fit(Then(model, lambda z: z.softmax(1)), x)
-    with pytest.raises(ValueError, match="MultiLabelBinarizer"):
+    with pytest.raises(ValueError, match="a list of each row's labels"):
         Softmax(task="multilabel").fit(model, (x, y.argmax(1)))
     x, y = scenes(8)
     with pytest.raises(ValueError, match="masks with one class for each pixel"):
