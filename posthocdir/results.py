@@ -111,6 +111,7 @@ class _Origin:
     mark: str | None  # the same for estimators whose answers, before any update's term, are the same
     own_score: np.ndarray  # before any update's term
     causes: np.ndarray | None  # (rows, causes)
+    own_probs: np.ndarray | None = None  # before the prior of an update, if there is one
 
 
 def with_origin(result: Uncertainty, *origin: Any) -> Uncertainty:
@@ -207,11 +208,17 @@ class MonitorStatus:
     flagged : float or None
         The share of the recent window that has ``is_ood`` set. This and the next two are None before the first row.
     accuracy : float or None
-        An estimate for that window.
+        An estimate for that window. With a ``task`` it is the mean over rows of each one's share that is right. Rows
+        of padding alone are left out, and if the window has no others, this and the next are None.
     accuracy_interval : tuple of float or None
-        About 95%. Without labels it is a rule of thumb, and blind to a change in the labels alone.
+        A 95% confidence interval, if a random sample of the window's rows has labels. With none of them labelled it is
+        a rule of thumb with no stated level, and blind to a change in the labels alone.
     labelled : int
         How many rows of the window have a label.
+    prior : tuple of float or None
+        The estimated shares of the true classes in the window, in the order of ``classes_``. It needs no label from
+        the stream, and assumes that only the shares have changed. None with a ``task``, past 1,024 classes, or unless
+        the reference has labelled rows of every class that the model was not trained on.
     """
 
     rows: int
@@ -224,13 +231,15 @@ class MonitorStatus:
     accuracy: float | None
     accuracy_interval: tuple[float, float] | None
     labelled: int
+    prior: tuple[float, ...] | None = None
 
     def __repr__(self) -> str:
         moves = ", ".join(f"{name} {self.moves[name][0]}" for name in self.causes[:5]) + ", …" * (len(self.causes) > 5)
         parts = [f"{self.rows:,} rows", f"drifted since row {self.since:,} ({moves})" if self.drifted else "no drift"]
+        parts += [] if self.flagged is None else [f"{self.flagged:.1%} flagged"]
         if self.accuracy_interval is not None:
-            low, high = self.accuracy_interval
-            parts += [f"{self.flagged:.1%} flagged", f"accuracy {self.accuracy:.1%} ({low:.1%} to {high:.1%})"]
+            (low, high), rough = self.accuracy_interval, "" if self.labelled else "roughly "
+            parts += [f"accuracy {self.accuracy:.1%} ({rough}{low:.1%} to {high:.1%})"]
         return f"MonitorStatus({', '.join(parts)})"
 
 

@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 import torch
+from scipy.special import entr
 from torch import Tensor
 
 from ..runtime.arrays import Arrays
@@ -26,36 +27,52 @@ class Reference(FittedModule):
     confidence: Tensor  # (rows,), the predicted class's probability
     predicted: Tensor  # (rows,)
     outcomes: Tensor  # (rows,): `WRONG`, `RIGHT` or `UNKNOWN`; for a task, the share of the row that is right
+    labels: Tensor | None  # (rows,): the true class or `UNLABELLED`, as all are for a task; None in older files
     validated: bool  # whether the rows were given as ones that the model has not seen
     mark: str  # tells the answers of one calibration from those of another
     sketch: Sketch | None  # None where the rows were too few
     sketches: Tensor | None  # (rows, rank)
 
 
-def signals_of(score: np.ndarray, total: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
-    return np.column_stack([score, total] if causes is None else [score, total, causes]).astype(np.float32)
-
-
-def watched_probabilities(probs: np.ndarray) -> np.ndarray:
+def _watched_probabilities(probs: np.ndarray) -> np.ndarray:
     """Their logarithms, which move under a mild shift before any prediction does."""
     return np.log(probs[:, : MOST_WATCHED * (probs.shape[1] <= MOST_WATCHED)] + 1e-30).astype(np.float32)
 
 
-def outcomes_of(predicted: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return np.where(labels == UNLABELLED, UNKNOWN, predicted == labels).astype(np.int8)
+def unadjusted(outputs: Arrays) -> Arrays:
+    """The "probs", "total" and "label" of `outputs` before any prior or costs, which come later than a reference."""
+    probs, label = outputs.get("own_probs", outputs["probs"]), outputs["label"]
+    if label.ndim > 1 and "own_probs" not in outputs:
+        return outputs
+    by_class = likelihood_of(probs, label).by_class(probs)
+    likeliest = np.take_along_axis(by_class, label[..., None], -1)[..., 0] >= by_class.max(-1)
+    total = entr(by_class).sum(-1) if "own_probs" in outputs else outputs["total"]
+    return outputs | {"probs": probs, "total": total, "label": np.where(likeliest, label, by_class.argmax(-1))}
+
+
+def row_means_of(outputs: Arrays) -> Arrays:
+    """`row_summary` of a predictor's outputs. A row of padding alone has a confidence of 0."""
+    probs, label = outputs["probs"], outputs["label"]
+    return row_summary(likelihood_of(probs, label), probs, label, outputs["total"], outputs.get("mask"))
+
+
+def signals_of(outputs: Arrays, means: Arrays) -> np.ndarray:
+    """The score, the entropy, any causes and any classes' probabilities, by row."""
+    score, causes = outputs.get("own_score", outputs["score"]), [outputs["causes"]] if "causes" in outputs else []
+    return np.column_stack([score, means["total"], *causes, _watched_probabilities(means["probs"])]).astype(np.float32)
 
 
 def held_columns(outputs: Arrays) -> Arrays:
     """The reference's columns, from a predictor's outputs. A row with several predictions counts once, by its means."""
-    label, total = outputs["label"], outputs["total"]
-    rows = row_summary(likelihood_of(outputs["probs"], label), outputs["probs"], label, total, outputs.get("mask"))
-    signals = signals_of(outputs.get("own_score", outputs["score"]), rows["total"], outputs.get("causes"))
+    outputs = unadjusted(outputs)
+    label, means = outputs["label"], row_means_of(outputs)
     y = outputs["y"] if "y" in outputs else np.full(label.shape, UNLABELLED)
     return {
-        "signals": np.column_stack([signals, watched_probabilities(rows["probs"])]),
-        "confidence": rows["confidence"],
-        "predicted": rows["label"].astype(np.int16),
-        "outcomes": outcomes_of(label, y) if label.ndim == 1 else share_right(label, y),
+        "signals": signals_of(outputs, means),
+        "confidence": means["confidence"],
+        "predicted": means["label"].astype(np.int16),
+        "outcomes": share_right(label, y).astype(np.int8 if label.ndim == 1 else np.float32),
+        "labels": (y if label.ndim == 1 else np.full(len(y), UNLABELLED)).astype(np.int16),
     }
 
 
@@ -78,3 +95,9 @@ def signal_names(reference: Reference, classes: np.ndarray) -> list[str]:
     """With each class's name in place of its index."""
     named = {PROBABILITY.format(index): PROBABILITY.format(name) for index, name in enumerate(classes)}
     return [named.get(name, name) for name in reference.names]
+
+
+def probability_names(names: list[str]) -> list[str]:
+    """Those of the signals that are classes' probabilities."""
+    start, end = PROBABILITY.split("{}")
+    return [name for name in names if name.startswith(start) and name.endswith(end)]

@@ -4,9 +4,12 @@ import copy
 import warnings
 from typing import Any
 
-from ..fitting.reference import Reference, held_columns, reference_of
+from ..fitting.label_audit import LabelAudit
+from ..fitting.reference import Reference, held_columns, reference_of, unadjusted
 from ..inference.reading import predictor_of, read_batches
 from ..runtime.arrays import joined
+from ..tasks.answers import share_right
+from .answers import paired, real_predictions
 from .monitor import Monitor, check_settings
 
 CURE = "Pass monitor(reference=rows), with normal traffic that the model was not trained on"
@@ -14,8 +17,15 @@ CURE = "Pass monitor(reference=rows), with normal traffic that the model was not
 
 def _measured(estimator: Any, data: Any) -> Reference:
     predictor, parts = predictor_of(estimator), []
+    task, classes = predictor.network.task, predictor.classes
+    audit = LabelAudit(task, classes, "the reference rows")
     for batch in read_batches(estimator, data, labels=True):
-        parts.append(held_columns(predictor.outputs(batch)))
+        parts.append(held_columns(outputs := predictor.outputs(batch)))
+        audit.add(outputs, batch)
+        if batch.y is not None and task.layout.has_positions:  # the stream is judged on its masks' own grid too
+            pair = paired(task, real_predictions(unadjusted(outputs)), batch.y.cpu().long(), len(classes))
+            parts[-1]["outcomes"] = share_right(pair["label"], pair["y"])
+    audit.warn(stacklevel=4)
     return reference_of(joined(parts), predictor.head.cause_names, validated=True)
 
 

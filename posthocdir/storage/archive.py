@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -22,7 +23,7 @@ def _checksum(version: int, document: str, tensors: dict[str, Tensor]) -> str:
 
 def write_archive(path: str | Path, document: Any, tensors: dict[str, Tensor]) -> None:
     path, text = Path(path).resolve(), json.dumps(document)
-    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    tensors = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
     metadata = {"format": "posthocdir", "version": str(FORMAT_VERSION), "document": text}
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:

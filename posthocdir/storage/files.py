@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from torch import Tensor, nn
 
+from ..models.calling import first_weight
 from ..models.fingerprint import weights_of
 from ..models.network import Network
 from ..runtime.generators import isolated
@@ -127,7 +127,7 @@ def load_estimator(path: str | Path, model: Any, device: Any = None) -> Any:
     reader = _FileReader(document["parts"], tensors, given)
     estimator = reader.decode(document["root"])
     if device is None:
-        device = next((p for module in given.models for p in module.parameters()), torch.empty(0)).device
+        device = first_weight(given.models[0]).device if given.models else "cpu"
     for position, part in reader.built.items():
         part.to(device)
         if isinstance(part, Network):

@@ -53,6 +53,8 @@ class Reader:
             case {"estimator": name, "settings": settings, "state": state}:
                 estimator = class_named(name)(**self.entries(settings))
                 vars(estimator).update(self.state(state))
+                if hasattr(estimator, "_restore"):  # it works on something that it builds from its saved state
+                    estimator._restore()
                 return estimator
         return node
 

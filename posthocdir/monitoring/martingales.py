@@ -1,4 +1,10 @@
-"""Bets against uniform p-values: conformal test martingales (Vovk et al., 2003).
+"""Conformal test martingales (Vovk et al., 2003): p-values from ranks, and bets against their being uniform.
+
+Each new row's rank among all rows before it is exactly uniform, and independent of the past. Ranks against a fixed
+sample would not be: its luck would count as evidence again at every row, and raise an alarm in the end. So each row
+joins the sample. Bounded memory comes from bins whose edges are order statistics of the n reference rows. The n + 1
+gaps between those have Dirichlet(1, …, 1) probabilities, so new rows fill the bins as a Pólya urn that starts with one
+ball a gap.
 
 Every bet is a density on [0, 1], so its expected return is 1 while nothing has changed. One unit of wealth is shared
 among the signals, both directions, several bets and every row at which a change could start. By Ville's inequality the
@@ -8,6 +14,11 @@ total ever reaches 1 / α with probability at most α.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp, softmax
+
+TAIL = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075)
+LEVELS = np.r_[TAIL, np.arange(2, 19) / 20, 1 - np.flip(TAIL)]
+DITHER = 3e-3  # of a value's size: far over the rounding that differs from batch to batch
 
 DIRECTIONS = ("up", "down")
 # A bet (k, ε) is 1 − ε + ε k (1 − p)^(k − 1): a share ε of the rows has moved into about the top 1 / k
@@ -16,6 +27,38 @@ FROM_THE_START = 0.5  # the share of wealth that bets from the first row
 PATIENCE = 100  # the rest waits past row s with probability ln c / ln(s + c), so a late start costs about ln s nats
 MOST_WEALTH = 1e50  # giving wealth up never harms the guarantee
 MOST_ROWS = 100  # at a time, which keeps the products within float64
+
+
+def dithered(values: np.ndarray, floors: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """With ties broken at random, so that neither they nor rounding can pass for a change."""
+    return values + DITHER * (np.abs(values) + floors) * (2 * uniform - 1)
+
+
+def open_urns(reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows by signals: the edges, shaped (signals, bins − 1), and each bin's number of gaps."""
+    count = len(reference)
+    ranks = np.unique(np.round(LEVELS * (count + 1)).clip(1, count).astype(int))
+    return np.sort(reference, 0)[ranks - 1].T, np.diff(np.r_[0, ranks, count + 1]).astype(np.float64)
+
+
+def bins_of(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """One-hot, shaped (rows, signals, bins). A NaN, which stands for a signal not seen, is in none."""
+    index = np.where(np.isnan(values), -1, (values[:, :, None] > edges).sum(2))
+    return index[:, :, None] == np.arange(edges.shape[1] + 1)
+
+
+def upper_p_values(bins: np.ndarray, counts: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """Small for high values, given the urns' `counts` before these rows."""
+    before = counts + bins.cumsum(0) - bins
+    above = np.where(bins.cumsum(2) > bins, before, 0).sum(2)
+    return (above + uniform * np.where(bins, before, 0).sum(2)) / before.sum(2)
+
+
+def class_p_values(predicted: np.ndarray, counts: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """The conformal p-value of being predicted as each class, shaped (rows, classes). Small for the row's own."""
+    member = predicted[:, None] == np.arange(len(counts))
+    members, rows = counts + member.cumsum(0), counts.sum() + np.arange(1, len(predicted) + 1)[:, None]
+    return np.where(member, uniform * members, members + uniform * (rows - members)) / rows
 
 
 def signal_returns(p: np.ndarray) -> np.ndarray:
@@ -79,3 +122,16 @@ def play(bets: Bets, returns: np.ndarray, first_row: int) -> Round:
     growth = np.concatenate([np.ones_like(returns[:1]), returns]).cumprod(0)
     starting = -np.diff(waiting(first_row + np.arange(len(returns) + 1)))[:, None, None, None]
     return Round(growth[1:] * (bets.wealth + (starting / growth[:-1]).cumsum(0)), growth, bets, first_row)
+
+
+def dated(ranks: np.ndarray, first_row: int) -> int:
+    """The median of the posterior on where a rise began, from the `ranks` of the rows up to its detection.
+
+    The best bet's own start is a poor estimate: a cautious bet loses so little on ordinary rows that one lucky row,
+    long before the change, draws its start there. This averages over bold and cautious forms of the change instead.
+    """
+    sharpness, shares = np.unique(SHARPNESS)[:, None], np.array([0.03, 0.1, 0.3, 0.6, 0.9, 0.99])
+    ratios = np.nan_to_num(np.log(1 - shares + shares * sharpness * ranks[:, None, None] ** (sharpness - 1)))
+    prior = -np.diff(waiting(first_row + np.arange(len(ranks) + 1)))
+    posterior = softmax(logsumexp(ratios[::-1].cumsum(0)[::-1], (1, 2)) + np.log(prior))
+    return first_row + int(np.searchsorted(posterior.cumsum(), 0.5))
