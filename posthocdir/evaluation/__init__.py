@@ -1,4 +1,4 @@
-"""Metrics, shifts, conformal sets, plots and the report. Everything here takes arrays, not estimators."""
+"""Metrics, shifts, conformal sets and plots. Everything here takes arrays, not estimators."""
 
 from .abstention import abstention_threshold
 from .bootstrap import bootstrap_interval

@@ -31,7 +31,7 @@ def bootstrap_interval(
     Parameters
     ----------
     metric : callable
-        Returns a number, or several.
+        Returns a number, or several. One that is NaN on the rows, or on over half of the resamples, has NaN ends.
     paired : bool
         Whether the arrays share their rows. If not, each is resampled alone, as two sets of scores should be.
 
@@ -63,6 +63,10 @@ def bootstrap_interval(
             draws.append(metric(*(part[picks[0 if paired else i]] for i, part in enumerate(parts))))
     if 2 * len(draws) < n_resamples:
         raise UndefinedMetricError("The metric is undefined on most resamples, so it has no interval.")
-    low, middle, high = np.quantile(draws, [(1 - level) / 2, 0.5, (1 + level) / 2], axis=0)
+    values = np.asarray(draws, np.float64)
+    undefined = 2 * np.isfinite(values).sum(0) < n_resamples
+    values = np.where(undefined, 0, values)
+    low, middle, high = np.nanquantile(values, [(1 - level) / 2, 0.5, (1 + level) / 2], axis=0)
     ends = estimate + np.sqrt(share) * np.array([low - middle, high - middle])
-    return ends.clip(np.minimum(np.min(draws, 0), estimate), np.maximum(np.max(draws, 0), estimate))
+    ends = ends.clip(np.minimum(np.nanmin(values, 0), estimate), np.maximum(np.nanmax(values, 0), estimate))
+    return np.where(undefined, np.nan, ends)

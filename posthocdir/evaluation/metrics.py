@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import entr
-from sklearn.metrics import accuracy_score, auc, average_precision_score, roc_auc_score, roc_curve
+from sklearn.metrics import accuracy_score, auc, average_precision_score, roc_curve
 
 from ..results import OODScore
 from ..runtime.arguments import check_choice, check_count
@@ -167,7 +167,10 @@ def error_auroc(uncertainty: Any, correct: Any) -> float:
     """
     uncertainty, correct = check_judged(uncertainty, correct)
     _need_both(correct)
-    return float(roc_auc_score(~correct, uncertainty))
+    # Mann and Whitney's count of pairs, since a bootstrap calls this hundreds of times
+    tie = np.unique(uncertainty, return_inverse=True)[1]
+    right, wrong = np.bincount(tie, correct), np.bincount(tie, ~correct)
+    return float(wrong @ (right.cumsum() - right / 2) / (right.sum() * wrong.sum()))
 
 
 def error_auprc(uncertainty: Any, correct: Any, positive: str = "wrong") -> float:

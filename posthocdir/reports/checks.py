@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from numbers import Real
 
 from .analysis import Block
-from .findings import Finding, changed_sets, judged, short
+from .findings import fall, judged
 from .tables import METRICS
+from .wording import Finding, changed_sets, short
 
-BOUND = re.compile(r"(min|max)_(?:(shifted|ood)_)?(\w+)")
+BOUND = re.compile(r"(min|max)_(?:(shifted|ood|subgroup)_)?(\w+)")
 DETECTION = ("auroc", "aupr", "fpr95")  # the test rows have none of their own, so these mean the unfamiliar sets
-CURES = {"shifted": "Pass shifts= or domains=", "ood": "Pass ood="}
+ANSWERS = {"answer_error": "answered", "span_error": "spans_answered"}
+CURES = {"shifted": "Pass shifts= or domains=", "ood": "Pass ood=", "subgroup": "Pass by="}
 
 
 def _sets(block: Block, scope: str | None) -> dict[str, Block]:
@@ -19,13 +21,15 @@ def _sets(block: Block, scope: str | None) -> dict[str, Block]:
         return {f"on {short(name)}": figures for name, figures in block["ood"].items()}
     if scope == "shifted":
         return {where: changed for where, (_, changed) in changed_sets(block).items()}
+    if scope == "subgroup":
+        return {f"in {short(name)}": figures for name, figures in block.get("by", {}).items()}
     return {"on the test rows": block["test"]}
 
 
 def _missed_bound(block: Block, name: str, bound: float) -> Iterator[str]:
     if not (parsed := BOUND.fullmatch(name)) or parsed[3] not in METRICS:
         raise TypeError(
-            f"{name}= is not a bound. Write min_ or max_, then shifted_, ood_ or nothing, then one of "
+            f"{name}= is not a bound. Write min_ or max_, then shifted_, ood_, subgroup_ or nothing, then one of "
             f"{', '.join(METRICS)}."
         )
     if not isinstance(bound, Real) or math.isnan(bound):
@@ -35,7 +39,7 @@ def _missed_bound(block: Block, name: str, bound: float) -> Iterator[str]:
     if not (sets := _sets(block | {"test": block.get("teacher", {}) | block["test"]}, scope)):
         yield f"{name}={bound:g} was not measured. {CURES[str(scope)]} to report()."
     for where, figures in sets.items():
-        if metric == "answer_error" and figures.get("answered") == 0:  # no answer, so no wrong one
+        if metric in ANSWERS and figures.get(ANSWERS[metric]) == 0:  # no answer, so no wrong one
             continue
         if (value := figures.get(metric)) is None:
             why = figures["undefined"].get(metric, "That set has no such figure, or its rule is not calibrated.")
@@ -53,12 +57,48 @@ def _missed_verdicts(found: list[Finding], topics: list[str] | None) -> Iterator
             yield f"{finding.topic}: {finding.verdict} {finding.detail}"
 
 
-def misses(numbers: Block, verdicts: Iterable[str] | str | None, bounds: dict[str, float]) -> list[str]:
+def _losses(changes: Block, baseline: str, max_class_drop: float | None) -> Iterator[str]:
+    def counts(entry: Block) -> str:
+        return f"{entry['newly_wrong']:,} newly wrong and {entry['newly_right']:,} newly right"
+
+    if changes["worse"]:
+        yield f"It is less accurate than {short(baseline)}, beyond chance: {counts(changes)}."
+    for entry in changes["per_class"]:
+        if entry["worse"] if max_class_drop is None else entry["drop"] > max_class_drop + 1e-12:
+            why = "beyond chance" if max_class_drop is None else f"by over max_class_drop={max_class_drop:g}"
+            seen = f"{counts(entry)}, of {entry['count']:,}"
+            yield f"The recall of {fall(entry)} against {short(baseline)}, {why}: {seen}."
+
+
+def _check_baseline(numbers: Block, baseline: str | None, max_class_drop: float | None) -> None:
+    if max_class_drop is not None and not (isinstance(max_class_drop, Real) and 0 <= max_class_drop <= 1):
+        raise ValueError(f"max_class_drop={max_class_drop!r} is not a share. Pass a fraction, such as 0.05.")
+    if baseline is None and max_class_drop is not None:
+        raise ValueError("max_class_drop= needs an estimator to fall from. Pass its name as baseline=.")
+    if baseline is not None and baseline not in numbers.get("against", ()):
+        raise ValueError(
+            f"baseline={baseline!r} is not paired with another estimator in this report, which has "
+            f"{', '.join(map(repr, numbers['estimators']))}. Pass one of the names given to compare()."
+        )
+
+
+def misses(
+    numbers: Block,
+    verdicts: Iterable[str] | str | None,
+    bounds: dict[str, float],
+    baseline: str | None,
+    max_class_drop: float | None,
+) -> list[str]:
+    estimators, found = numbers["estimators"], []
+    _check_baseline(numbers, baseline, max_class_drop)
     topics = [verdicts] if isinstance(verdicts, str) else list(verdicts) if verdicts is not None else None
-    found = []
-    for name, block in numbers["estimators"].items():
+    for name, block in estimators.items():
+        if name == baseline:  # it is not what is being released
+            continue
         own = [line for item in bounds.items() for line in _missed_bound(block, *item)]
-        if topics is not None or not bounds:
+        if topics is not None or (not bounds and baseline is None):
             own += _missed_verdicts(judged(block, numbers["softmax"]), topics)
-        found += [f"{short(name)}: {line}" if len(numbers["estimators"]) > 1 else line for line in own]
+        if baseline is not None:
+            own += _losses(numbers["against"][baseline][name], baseline, max_class_drop)
+        found += [f"{short(name)}: {line}" if len(estimators) > 1 else line for line in own]
     return found

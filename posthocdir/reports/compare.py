@@ -7,11 +7,8 @@ from ..evaluation.bootstrap import FEWEST_RESAMPLES
 from ..evaluation.measures import MEASURES
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.generators import isolated, resolve_seed
-from ..tasks.task import refuse_for
-from .places.report import TaskReport
-from .places.survey import survey_places
 from .report import TITLE, Report
-from .subjects import Subject
+from .subjects import subjects_of
 from .survey import Survey
 
 MAX_NAMED = 8  # estimators, out-of-distribution sets or domains: as many as a plot has colours for
@@ -37,10 +34,12 @@ def compare(
     shifts: Any = None,
     *,
     domains: Mapping[str, Any] | None = None,
+    groups: Any = None,
+    by: Any = None,
     neighbours: Any = None,
     token_names: Callable[[list[int]], Sequence[str]] | None = None,
     measure: str | None = None,
-    error_measure: str = "total",
+    error_measure: str = "risk",
     shift_rows: int = 2000,
     n_resamples: int = 200,
     title: str = TITLE,
@@ -48,12 +47,13 @@ def compare(
 ) -> Report:
     """One report on several fitted estimators, beside the softmax of the first one's model.
 
-    Each data set is read once, and every estimator sees the same rows.
+    Each data set is read once, and every estimator sees the same rows. The page compares the others with the first,
+    row by row.
 
     Parameters
     ----------
     estimators : dict of str to estimator or pipeline
-        At most 8, with the same classes and the same inputs.
+        At most 8, with the same task, the same classes and the same inputs or raw items.
     test_data
         Labelled rows that neither the models nor `fit` have seen.
     ood : dict of str to data, or None
@@ -61,15 +61,20 @@ def compare(
     shifts : str, Shift, callable, a list or dict of those, or None
         At most 24 changes to the test rows: names that `make_shift` knows, "corruptions" for all of those, or "auto"
         for rotation and noise on images, and noise and missing features otherwise. A callable maps a batch of
-        inputs to a changed one. In a pipeline, shifts come before the transformers.
+        inputs, or a list of raw items, to a changed one. In a pipeline, shifts come before the transformers. Masks
+        follow the built-in shifts that move pixels.
     domains : dict of str to data, or None
         At most 8 labelled sets of the same classes from another source.
+    groups : array, str or None
+        The unit that each test row belongs to, such as a patient: a value for each row, or the name of a key or
+        column. Intervals and tests then count units.
+    by : array, str, list of str or None
+        Each test row's subgroup, in the same forms, or several columns' names. At most 100 get their own figures.
     neighbours : data or None
-        Where to look for the rows shown beside the most unfamiliar images, such as the training data. None takes
-        500 of the test rows.
+        Where to look for the rows shown beside the most unfamiliar ones, such as the training data. None takes 500 of
+        the test rows.
     token_names : callable or None
-        For ``task="tokens"``: from a list of ids to their texts, as a tokenizer's ``convert_ids_to_tokens``. None
-        shows the ids. No task takes `shifts` or `neighbours`.
+        For data that is ids: from a list of them to their texts, as a tokenizer's ``convert_ids_to_tokens``.
     measure, error_measure : str
         What finds unfamiliar rows (by default "score"), and what finds mistakes. The names are those of `score_ood`.
     shift_rows : int
@@ -86,32 +91,16 @@ def compare(
     Report
         Print it, or save it as a page or as JSON.
     """
-    subjects = [Subject(name, estimator) for name, estimator in _named(estimators, "estimators").items()]
-    if not subjects:
-        raise ValueError("There is no estimator to compare. Pass {'name': estimator, ...}.")
-    for subject in subjects[1:]:
-        if subject.estimator.classes_.tolist() != subjects[0].estimator.classes_.tolist():
-            raise ValueError(
-                f"{subject.name!r} and {subjects[0].name!r} have different classes_. Fit them with the same classes=."
-            )
+    subjects = subjects_of(_named(estimators, "estimators"))
     ood, domains, measure = _named(ood, "ood"), _named(domains, "domains"), "score" if measure is None else measure
     check_choice(measure, "measure", MEASURES)
     check_choice(error_measure, "error_measure", MEASURES)
     check_count(shift_rows, "shift_rows")
     check_count(n_resamples, "n_resamples", FEWEST_RESAMPLES if n_resamples else 0)
-    seed, task = resolve_seed(random_state), subjects[0].predictor.network.task.name
-    if any(subject.predictor.network.task.name != task for subject in subjects):
-        raise ValueError("The estimators were fitted with different values of task=. Make a report for each.")
-    if task is not None:
-        if shifts is not None or neighbours is not None:
-            refuse_for(task, f"A report with {'neighbours=' if shifts is None else 'shifts=, unlike domains=,'}")
-        with isolated(seed):
-            study = survey_places(subjects, test_data, ood, domains, (measure, error_measure), token_names)
-        return TaskReport(study, n_resamples, seed, str(title))
-    survey = Survey(subjects, measure, error_measure, seed)
+    survey = Survey(subjects, measure, error_measure, token_names, seed := resolve_seed(random_state))
     with isolated(seed):  # a loader may shuffle, and a user's teacher may draw
-        survey.test(test_data, shifts, shift_rows)
-        survey.other_sets("ood", ood)
-        survey.other_sets("domains", domains)
-        survey.neighbours(neighbours)
+        survey.test(test_data, shifts, shift_rows, groups=groups, by=by)
+        survey.ood(ood)
+        survey.domains(domains)
+        survey.examples(neighbours)
     return Report(survey.study, n_resamples, seed, str(title))

@@ -1,49 +1,65 @@
 """A report's numbers, in a few plain sentences."""
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from .analysis import Block
+from .targets import judge_abstention, judge_sets, judge_subgroups
+from .wording import SMALL_FALL, Finding, changed_sets, lead_of, listed, percent, short
 
 WELL_CALIBRATED = 0.03  # ECE
 NOTICES, PARTLY_NOTICES = 0.9, 0.7  # AUROC
-CHANCE = 3  # standard errors by which a rule may miss its target
-LONGEST_NAME = 60
 
 
-class Finding(NamedTuple):
-    topic: str
-    verdict: str
-    detail: str
-    passed: bool | None = None  # None where nothing was judged
+def _accuracy(ours: Block, softmax: Block) -> Finding:
+    test, (lead, title) = ours["test"], lead_of(ours["test"])
+    predictions = f"the {test['unit']}s of " if "unit" in test else ""
+    right = f"on {test['accuracy']:.1%} of {predictions}{test['rows']:,} test rows."
+    unwrapped = f"The unwrapped model gets {percent(softmax[lead])}."
+    if lead == "accuracy":
+        return Finding("Accuracy", f"Right {right}", unwrapped)
+    if lead == "span_f1":
+        verdict = (
+            f"{percent(test['span_precision'])} of its {test['spans']:,} spans are exact, and it finds "
+            f"{percent(test['span_recall'])} of the true ones. {title} is {test[lead]:.1%}."
+        )
+    else:
+        verdict = f"{title} is {test[lead]:.1%}, over the {'labels' if test['unit'] == 'label' else 'classes'}."
+        if present := [entry for entry in ours["per_class"] if entry["recall"] is not None]:
+            worst = min(present, key=lambda entry: entry["recall"])
+            unwrapped += f" The lowest recall is {worst['recall']:.1%}, for {short(worst['class'])}."
+    return Finding("Accuracy", verdict, f"{unwrapped} With any background counted, it is right {right}")
 
 
-def short(name: object) -> str:
-    """A user's name on one line of bounded length."""
-    text = " ".join(str(name).split())
-    return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 21]}…{text[-20:]}"
-
-
-def _accuracy(test: Block, softmax: Block) -> Finding:
-    detail = f"The unwrapped model gets {softmax['accuracy']:.1%}."
-    places = f"the {test['unit']}s of " if "unit" in test else ""
-    return Finding("Accuracy", f"Right on {test['accuracy']:.1%} of {places}{test['rows']:,} test rows.", detail)
+def _diagnosis(test: Block, positive: object) -> Finding:
+    auroc = "n/a" if test["diagnostic_auroc"] is None else f"{test['diagnostic_auroc']:.3f}"
+    verdict = f"Sensitivity is {percent(test['sensitivity'])} and specificity {percent(test['specificity'])}."
+    detail = (
+        f"The positive class is {short(positive)}. At the test rows' prevalence, the positive predictive value is "
+        f"{percent(test['ppv'])} and the negative one {percent(test['npv'])}. The diagnostic AUROC is {auroc}."
+    )
+    return Finding("Diagnosis", verdict, detail)
 
 
 def _calibration(test: Block, softmax: Block) -> Finding:
-    gap = test["mean_confidence"] - test["accuracy"]
-    if test["ece"] <= WELL_CALIBRATED:
+    """Spans, or each predicted class alike, are judged first. A calibrated background then hides nothing."""
+    scopes = {"span_ece": "over its spans", "class_ece": "over the predicted classes", "ece": "on average"}
+    names = [name for name in scopes if test.get(name) is not None]
+    names = list(dict.fromkeys([names[0], "ece"]))
+    failed = [name for name in names if test[name] > max(WELL_CALIBRATED, test[f"{name}_by_chance"])]
+    gaps = {"ece": test["mean_confidence"] - test["accuracy"], "class_ece": 0.0}
+    gaps |= {"span_ece": test["span_confidence"] - test["span_precision"]} if "span_ece" in names else {}
+    if failed:
+        gap, error = gaps[failed[0]], test[failed[0]]
+        verdict = "Miscalibrated." if 2 * abs(gap) < error else "Overconfident." if gap > 0 else "Underconfident."
+    elif all(test[name] <= WELL_CALIBRATED for name in names):
         verdict = "Well calibrated."
-    elif test["ece"] <= test["ece_by_chance"]:
-        verdict = "No miscalibration beyond what chance gives on this many rows."
     else:
-        verdict = "Miscalibrated." if 2 * abs(gap) < test["ece"] else "Overconfident." if gap > 0 else "Underconfident."
-    detail = (
-        f"Its confidence is off by {100 * test['ece']:.1f} points on average, "
-        f"against {100 * softmax['ece']:.1f} for the softmax."
+        verdict = "No miscalibration beyond what chance gives on this many rows."
+    offs = " and by ".join(f"{100 * test[name]:.1f} points {scopes[name]}" for name in names)
+    plain = " and ".join("n/a" if softmax.get(name) is None else f"{100 * softmax[name]:.1f}" for name in names)
+    return Finding(
+        "Calibration", verdict, f"Its confidence is off by {offs}, against {plain} for the softmax.", not failed
     )
-    return Finding("Calibration", verdict, detail, test["ece"] <= max(WELL_CALIBRATED, test["ece_by_chance"]))
 
 
 def _unfamiliar(ours: Block, softmax: Block) -> Finding:
@@ -77,98 +93,61 @@ def _abstaining(test: Block) -> Finding:
     return Finding("Abstaining", verdict, detail, kept <= 0.95 * error)
 
 
-def changed_sets(block: Block) -> dict[str, tuple[Block, Block]]:
-    """Every shifted or foreign set, with the clean rows that it is measured against."""
-    sets = {f"on {short(name)}": (block["test"], other) for name, other in block["domains"].items()}
-    for name, steps in block["shifts"].items():
-        clean = next(step for step in steps if not step["severity"])
-        sets |= {f"under {short(name)} at severity {s['severity']:g}": (clean, s) for s in steps if s is not clean}
-    return sets
-
-
 def _shift(ours: Block) -> Finding:
-    sets = changed_sets(ours)
+    lead, title = lead_of(ours["test"])
+    sets = {where: pair for where, pair in changed_sets(ours).items() if None not in (pair[0][lead], pair[1][lead])}
     if not sets:
-        return Finding(
-            "Shift", "Not tested.", f"Pass {'shifts= or ' * ('unit' not in ours['test'])}domains= to test this."
-        )
-    losses = {where: clean["accuracy"] - changed["accuracy"] for where, (clean, changed) in sets.items()}
-    where = max(losses, key=losses.__getitem__)
-    clean, worst = sets[where]
-    silent = []
-    if losses[where] <= 0.05:
-        verdict = "Accuracy holds."
-    else:
-        # flags must rise at least half as much as errors do, in every set that costs much accuracy
-        silent = [w for w, (c, s) in sets.items() if losses[w] > 0.05 and s["flagged"] - c["flagged"] < losses[w] / 2]
-        verdict = "Accuracy falls, and it warns."
-        if silent:
-            verdict, where = "Accuracy can fall with little warning.", max(silent, key=losses.__getitem__)
-            clean, worst = sets[where]
+        return Finding("Shift", "Not tested.", "Pass shifts= or domains= to test this.")
+    losses = {where: clean[lead] - changed[lead] for where, (clean, changed) in sets.items()}
+    # flags must rise at least half as much as errors do, in every set that costs much accuracy
+    silent = [w for w, (c, s) in sets.items() if losses[w] > max(SMALL_FALL, 2 * (s["flagged"] - c["flagged"]))]
+    where = max(silent or losses, key=losses.__getitem__)
+    (clean, worst), holds = sets[where], losses[where] <= SMALL_FALL
+    verdict = "holds." if holds else "can fall with little warning." if silent else "falls, and it warns."
     detail = (
-        f"Accuracy goes from {clean['accuracy']:.1%} to {worst['accuracy']:.1%} {where}, where mean confidence is "
+        f"{title} goes from {clean[lead]:.1%} to {worst[lead]:.1%} {where}, where mean confidence is "
         f"{worst['mean_confidence']:.0%} and it flags {worst['flagged']:.0%} of the rows."
     )
-    return Finding("Shift", verdict, detail, not silent)
+    allowed = f" A fall of up to {100 * SMALL_FALL:.0f} points passes." * (holds and losses[where] >= 0.001)
+    return Finding("Shift", f"{title} {verdict}", detail + allowed, not silent)
 
 
-def _beyond_chance(share: float, target: float, rows: float, calibration_rows: int) -> bool:
-    """Whether `share` is over `target` by more than the sampling of the test and calibration rows explains."""
-    return bool(share > target + CHANCE * math.sqrt(target * (1 - target) * (1 / rows + 1 / calibration_rows)))
+def _costs(test: Block, softmax: Block) -> Finding:
+    ours, theirs = test["cost_at_handover"], softmax["cost_at_handover"]
+    verdict = f"A {test.get('unit', 'row')} costs {test['cost']:.3g}, and {ours['0.1']:.3g} with a tenth handed over."
+    detail = f"For the softmax that is {softmax['cost']:.3g} and {theirs['0.1']:.3g}. The review is not counted."
+    return Finding("Costs", verdict, detail)
 
 
-def _sets(ours: Block) -> Finding:
-    test, target = ours["test"], ours["conformal"]["coverage"]
-    changed = {where: figures for where, (_, figures) in changed_sets(ours).items()}
-    verdict = f"Hold the label on {test['set_coverage']:.1%} of the test rows"
-    if "unit" in test:
-        verdict = f"Hold {test['set_coverage']:.1%} of a test row's true {test['unit']}s"
-    if changed:
-        where = min(changed, key=lambda name: changed[name]["set_coverage"])
-        verdict += f", and {changed[where]['set_coverage']:.1%} at worst, {where}"
-    missed = any(
-        _beyond_chance(1 - figures["set_coverage"], 1 - target, figures["rows"], ours["conformal"]["rows"])
-        for figures in (test, *changed.values())
-    )
-    detail = f"The target is {target:.1%}, and the mean size on the test rows is {test['set_size']:.2f}."
-    return Finding("Prediction sets", f"{verdict}.", detail + " They miss that target." * missed, not missed)
+def fall(entry: Block) -> str:
+    """Of one class, in a comparison with a baseline."""
+    return f"{short(entry['class'])} falls from {entry['baseline_recall']:.1%} to {entry['recall']:.1%}"
 
 
-def _rule(ours: Block) -> Finding:
-    test, rule = ours["test"], ours["abstention"]
-    changed = {where: s for where, (_, s) in changed_sets(ours).items() if s["answer_error"] is not None}
-    unfamiliar = {name: figures for name, figures in ours["ood"].items() if "answered" in figures}
-    verdict, details = f"Answers {test['answered']:.1%} of the test rows", []
-    verdict += "." if test["answer_error"] is None else f", and {test['answer_error']:.1%} of those wrongly."
-    if changed:
-        where = max(changed, key=lambda name: changed[name]["answer_error"])
-        verdict += f" At worst {changed[where]['answer_error']:.1%} of its answers are wrong, {where}."
-    if unfamiliar:
-        shares = (f"{figures['answered']:.1%} of {short(name)}" for name, figures in unfamiliar.items())
-        details.append(f"It answers {', '.join(shares)}.")
-    errors = [(s["answer_error"], s["answered"] * s["rows"]) for s in (test, *changed.values()) if s["answered"]]
-    if mixed := [(s["mixed_error"], s["rows"]) for s in unfamiliar.values() if s.get("mixed_error") is not None]:
-        details.append(
-            f"With {rule['outlier_share']:.0%} of the traffic unfamiliar, up to {max(mixed)[0]:.1%} are wrong."
-        )
-    if "error_rate" not in rule:
-        return Finding("Abstention rule", verdict, " ".join(details))
-    errors += [(error, min(rows, test["rows"])) for error, rows in mixed]
-    missed = any(_beyond_chance(error, rule["error_rate"], rows, rule["rows"]) for error, rows in errors)
-    details.append(f"It {'misses' if missed else 'meets'} its target of {rule['error_rate']:.1%} wrong.")
-    return Finding("Abstention rule", verdict, " ".join(details), not missed)
+def _against(name: str, baseline: str, changes: Block, unit: str) -> Finding:
+    fallen = [entry for entry in changes["per_class"] if entry["worse"]]
+    if fallen:
+        verdict = f"The recall of {listed(map(fall, fallen))}."
+    else:
+        verdict = "Worse overall." if changes["worse"] else "No loss beyond chance, overall or in any class."
+    detail = f"{changes['newly_wrong']:,} {unit}s are newly wrong, and {changes['newly_right']:,} newly right."
+    if fallen and changes["worse"]:
+        detail += " It is worse overall too."
+    elif not fallen and (largest := next(iter(changes["per_class"]), None)) and largest["drop"] > 0:
+        detail += f" At most, the recall of {fall(largest)}."
+    return Finding(f"{short(name)} against {short(baseline)}", verdict, detail, not (fallen or changes["worse"]))
 
 
 def _leader(topic: str, what: str, numbers: Block, value: Callable[[Block], float] | str, sign: int = 1) -> Finding:
     """`value` is a function of an estimator's block, or the name of a test metric, which may have an interval."""
-    blocks, read = numbers["estimators"], value if callable(value) else lambda block: block["test"][value]
+    blocks, read = numbers["estimators"], value if callable(value) else lambda block: block["test"][value] or 0
     values = {name: read(block) for name, block in blocks.items()}
     first, second = sorted(values, key=lambda name: -sign * values[name])[:2]
     ends = None if callable(value) else blocks[first]["test"]["intervals"].get(value)
-    if abs(values[first] - values[second]) < 0.001 or (ends and ends[0] <= values[second] <= ends[1]):
-        verdict = "No clear leader."
-    else:
-        verdict = f"{short(first)} leads."
+    clear = abs(values[first] - values[second]) >= 0.001 and not (ends and ends[0] <= values[second] <= ends[1])
+    if value == "accuracy" and "against" in numbers:
+        clear = numbers["against"][first][second]["worse"]
+    verdict = f"{short(first)} leads." if clear else "No clear leader."
     figures = f"{values[first]:.3f} for {short(first)}, then {values[second]:.3f} for {short(second)}"
     return Finding(topic, verdict, f"{what} is {figures}. The softmax has {read(numbers['softmax']):.3f}.")
 
@@ -184,8 +163,10 @@ def _comparison(numbers: Block) -> list[Finding]:
     def shifted_brier(block: Block) -> float:
         return _mean_of([changed for _, changed in changed_sets(block).values()], "brier")
 
+    baseline, first = next(iter(numbers["estimators"].items()))
+    lead, title = lead_of(first["test"])
     found = [
-        _leader("Accuracy", "Accuracy", numbers, "accuracy"),
+        _leader("Accuracy", title, numbers, lead),
         _leader("Calibration", "ECE", numbers, "ece", -1),
         _leader("Abstaining", "The risk-coverage area", numbers, "aurc", -1),
     ]
@@ -193,18 +174,22 @@ def _comparison(numbers: Block) -> list[Finding]:
         found.insert(2, _leader("Unfamiliar inputs", "Mean AUROC", numbers, mean_auroc))
     if changed_sets(numbers["softmax"]):
         found.append(_leader("Shift", "The mean Brier score on shifted rows", numbers, shifted_brier, -1))
-    return found
+    unit, others = first["test"].get("unit", "row"), numbers.get("against", {}).get(baseline, {})
+    return found + [_against(name, baseline, changes, unit) for name, changes in others.items()]
 
 
 def judged(ours: Block, softmax: Block) -> list[Finding]:
     """The verdicts on one estimator."""
+    test, judges = ours["test"], {"conformal": judge_sets, "abstention": judge_abstention, "by": judge_subgroups}
     return [
-        _accuracy(ours["test"], softmax["test"]),
-        _calibration(ours["test"], softmax["test"]),
+        _accuracy(ours, softmax["test"]),
+        _calibration(test, softmax["test"]),
         _unfamiliar(ours, softmax),
-        _abstaining(ours["test"]),
+        _abstaining(test),
         _shift(ours),
-        *(judge(ours) for name, judge in {"conformal": _sets, "abstention": _rule}.items() if name in ours),
+        *(judge(ours) for name, judge in judges.items() if name in ours),
+        *([_diagnosis(test, ours["per_class"][1]["class"])] if "sensitivity" in test else []),
+        *([_costs(test, softmax["test"])] if "cost" in test else []),
     ]
 
 

@@ -3,16 +3,16 @@
 import copy
 import textwrap
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
-from .analysis import analyse
+from ..storage.legacy.reports import released_report, released_wording
+from .analysis import Study, analyse
 from .checks import misses
 from .document import Document
-from .findings import findings, short
-from .outcomes import Study
-from .page import render
+from .findings import findings
+from .sections import plotted, render
 from .tables import headline
+from .wording import Finding, short
 
 TITLE = "Uncertainty report"
 
@@ -25,11 +25,15 @@ class Report(Document):
     """
 
     def __init__(self, study: Study, n_resamples: int, seed: int, title: str = TITLE) -> None:
-        self._numbers, self._title = analyse(study, n_resamples, seed), title
-        # the plots need the rows of the test and unfamiliar sets only
-        *estimators, softmax = (replace(record, shifts={}, domains={}) for record in study.records)
-        self._study = replace(study, estimators=estimators, softmax=softmax)
+        self._numbers, self._title, self._shown = analyse(study, n_resamples, seed), title, plotted(study)
+        self._verdicts = [finding._asdict() for finding in findings(self._numbers)]
         self._page: str | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_verdicts" not in state:
+            verdicts = [released_wording(finding._asdict(), state) for finding in findings(state["_numbers"])]
+            state = released_report(state) | {"_verdicts": verdicts}
+        vars(self).update(state)
 
     def to_dict(self) -> dict[str, Any]:
         """Every number, as JSON values. A metric with no value is None, and "undefined" beside it says why.
@@ -37,9 +41,10 @@ class Report(Document):
         Returns
         -------
         dict
-            A new copy, with the keys "verdicts", "classes", "estimators" (by name) and "softmax".
+            A new copy, with the keys "verdicts", "classes", "estimators" (by name) and "softmax". A comparison has
+            "against" too, by the baseline's name and then by the other's.
         """
-        return {"verdicts": [finding._asdict() for finding in findings(self._numbers)], **copy.deepcopy(self._numbers)}
+        return copy.deepcopy({"verdicts": self._verdicts, **self._numbers})
 
     def to_html(self) -> str:
         """One self-contained page, with no script.
@@ -49,11 +54,9 @@ class Report(Document):
         str
         """
         if self._page is None:
-            self._page = self._render()
+            found = [Finding(**verdict) for verdict in self._verdicts]
+            self._page = render(self._shown, self._numbers, found, self._title)
         return self._page
-
-    def _render(self) -> str:
-        return render(self._study, self._numbers, self._title)
 
     def summary(self) -> str:
         """The opening sentences and the headline figures, as text.
@@ -63,29 +66,43 @@ class Report(Document):
         str
             What ``print(report)`` shows.
         """
-        sentences = [f"{topic}: {verdict} {detail}" for topic, verdict, detail, _ in findings(self._numbers)]
+        sentences = ["{topic}: {verdict} {detail}".format(**verdict) for verdict in self._verdicts]
         blocks = [*self._numbers["estimators"].values(), self._numbers["softmax"]]
-        table = headline([short(record.name) for record in self._study.records], blocks)
+        table = headline([short(record["name"]) for record in self._shown["records"]], blocks)
         return "\n".join([*(textwrap.fill(line, 100, subsequent_indent="  ") for line in sentences), "", str(table)])
 
-    def check(self, verdicts: Iterable[str] | str | None = None, **bounds: float) -> None:
+    def check(
+        self,
+        verdicts: Iterable[str] | str | None = None,
+        *,
+        baseline: str | None = None,
+        max_class_drop: float | None = None,
+        **bounds: float,
+    ) -> None:
         """Fail a release whose figures miss their bounds. With no arguments, fail on any verdict that did not pass.
 
         Parameters
         ----------
         verdicts : str, a list of those, or None
             Topics, such as "Calibration", whose verdict must have passed.
+        baseline : str or None
+            The name of one of the compared estimators. Every other one fails if, on the same rows, it is less accurate
+            beyond chance, or if the recall of a class falls. The baseline itself is not checked.
+        max_class_drop : float or None
+            The largest fall in a class's recall that passes, such as 0.05. None passes any that chance explains.
         **bounds : float
             ``min_<metric>`` or ``max_<metric>`` on the test rows, such as ``min_accuracy=0.9``. With ``shifted_``
-            before the metric it must hold under every shift and in every domain, and with ``ood_`` on every
-            unfamiliar set: ``max_shifted_answer_error=0.1, min_ood_auroc=0.85``.
+            before the metric it must hold under every shift and in every domain, with ``ood_`` on every
+            unfamiliar set, and with ``subgroup_`` in every subgroup: ``max_shifted_answer_error=0.1``.
 
         Raises
         ------
         AssertionError
             Naming every figure, of every estimator, that misses its bound or was not measured.
         """
-        if found := misses(self._numbers, verdicts, bounds):
+        if found := misses(
+            self._numbers, verdicts, bounds, None if baseline is None else str(baseline), max_class_drop
+        ):
             raise AssertionError(
                 "\n- ".join([f"The report misses {len(found)} check{'s' * (len(found) > 1)}:", *found])
             )

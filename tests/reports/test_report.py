@@ -14,6 +14,7 @@ from scipy import stats
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -39,8 +40,11 @@ def test_the_numbers_are_those_of_the_public_metrics(fitted, digits):
     ours, u = found["estimators"]["Laplace"], fitted.predict_uncertainty(x)
     with torch.no_grad():
         softmax = digits.model(x).double().softmax(1).numpy()
-    for block, probs in ((ours["test"], u.probs), (found["softmax"]["test"], softmax)):
-        ranked = stats.entropy(probs, axis=1), probs.argmax(1) == y.numpy()
+    for block, probs, risk in (
+        (ours["test"], u.probs, u.risk),
+        (found["softmax"]["test"], softmax, 1 - softmax.max(1)),
+    ):
+        ranked = risk, probs.argmax(1) == y.numpy()
         expected = {
             "accuracy": ev.accuracy(probs, y),
             "nll": ev.nll(probs, y),
@@ -48,6 +52,8 @@ def test_the_numbers_are_those_of_the_public_metrics(fitted, digits):
             "ece": ev.expected_calibration_error(probs, y),
             "ece_equal_mass": ev.expected_calibration_error(probs, y, binning="mass"),
             "mean_entropy": ev.mean_entropy(probs),
+            "mean_recall": balanced_accuracy_score(y, probs.argmax(1)),
+            "macro_f1": f1_score(y, probs.argmax(1), average="macro"),
             **{metric.__name__: metric(*ranked) for metric in (ev.error_auroc, ev.error_auprc, ev.aurc, ev.alc)},
         }
         assert {name: block[name] for name in expected} == pytest.approx(expected, abs=1e-4)
@@ -257,6 +263,9 @@ def test_built_in_shifts_refuse_tokens():
         ({"shifts": {"nan": lambda x: x / 0}}, "Under the shift 'nan'"),
         ({"measure": "precision"}, "does not define"),
         ({"n_resamples": 3}, "n_resamples"),
+        ({"groups": [1, 2]}, "groups= has 2 values"),
+        ({"by": "sex"}, "no such key or column"),
+        ({"by": range(1000)}, "over 100 subgroups"),
     ],
 )
 def test_bad_arguments_are_refused(fitted, digits, options, message):

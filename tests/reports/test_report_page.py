@@ -18,7 +18,6 @@ from torch import nn
 import posthocdir
 from posthocdir.evaluation import CORRUPTIONS, Shift
 from posthocdir.methods import Softmax
-from posthocdir.reports.outcomes import Record, Study, softmax_outcomes
 
 NAMES = ["<script>alert(1)</script>", r"$\oops{$", "猫", "قطة", "{{ 7 * 7 }}", '"><img src=x>', "x" * 500]
 
@@ -39,6 +38,7 @@ def report(images):
     student.teacher_ = teacher
     shifts = [*CORRUPTIONS[:4], Shift(NAMES[5], lambda x, s: x * s, [0.5], unit=NAMES[2])]
     options = {"domains": {NAMES[4]: test}, "title": NAMES[0], "shift_rows": 40, "n_resamples": 20}
+    options["by"] = np.array(NAMES)[test[1] % 2 * 5]
     return posthocdir.compare({NAMES[1]: student}, test, {NAMES[0]: unseen, NAMES[6]: unseen}, shifts, **options)
 
 
@@ -64,7 +64,7 @@ def test_a_browser_opens_it_offline_with_no_error(report, images, tmp_path):
         documents = {"report.html": report, "monitor.html": monitor.report(NAMES[0])}
         ours, watched = (opened(browser, each.save(tmp_path / name).as_uri()) for name, each in documents.items())
         browser.close()
-    assert ours == (16 + 16 + 3 * 15, 8)  # the plots, the thumbnails, and three sets' nearest rows
+    assert ours == (16 + 16 + 3 * 15, 9)  # the plots, the thumbnails, and three sets' nearest rows
     assert watched == (6 + 7, 3)  # with each class's probability
 
 
@@ -88,22 +88,20 @@ def test_the_most_unfamiliar_images_stand_beside_their_neighbours(images):
     estimator, (x, y), unseen = images
     worst = unseen[estimator.predict_uncertainty(unseen).score.argsort()[::-1][:3].copy()]
     for pool, options in ((x, {}), (x[:60], {"neighbours": (x[:60], y[:60])})):
-        shown = estimator.report((x, y), {"new": unseen}, n_resamples=0, **options)._study.likenesses
-        for likeness, image, rows in zip(shown[3:], worst, estimator.neighbours(worst, pool, 4).indices, strict=True):
-            pictures, labels = zip(*likeness.neighbours, strict=True)
-            np.testing.assert_allclose(
-                np.array([likeness.image, *pictures])[..., 0] / 255, torch.cat([image, pool[rows, 0]]), atol=0.005
-            )
-            assert list(labels) == y[rows].tolist()
-        assert options or not any((own.image == other).all() for own in shown[:3] for other, _ in own.neighbours)
+        shown = estimator.report((x, y), {"new": unseen}, n_resamples=0, **options)._shown["likenesses"]
+        for (_, strip), image, rows in zip(shown[3:], worst, estimator.neighbours(worst, pool, 4).indices, strict=True):
+            pictures, captions = zip(*strip, strict=True)
+            np.testing.assert_allclose(np.array(pictures)[..., 0] / 255, torch.cat([image, pool[rows, 0]]), atol=0.005)
+            assert list(captions[1:]) == [[NAMES[k]] for k in y[rows]]
+        assert options or not any((own[0] == other).all() for _, (own, *rest) in shown[:3] for other, _ in rest)
 
 
 def test_the_thumbnails_are_the_most_and_least_uncertain_images(report, images):
     estimator, (x, _), _ = images
-    order = estimator.predict_uncertainty(x).total.argsort(kind="stable")
-    for end, rows in {"least": order[:8], "most": order[::-1][:8]}.items():
-        shown = np.stack([example.image[..., 0] for example in report._study.examples[end]])
-        np.testing.assert_allclose(shown / 255, x[rows.copy(), 0], atol=0.005)
+    risk = estimator.predict_uncertainty(x).risk
+    for end, sign in {"least": 1, "most": -1}.items():
+        shown = np.stack([image[..., 0] for image, _ in report._shown["extremes"][end]])
+        np.testing.assert_allclose(shown / 255, x[(sign * risk).argsort(kind="stable")[:8], 0], atol=0.005)
 
 
 def test_a_thousand_classes_give_a_small_page():
@@ -112,15 +110,6 @@ def test_a_thousand_classes_give_a_small_page():
     report = Softmax().fit(model, x[:100], validation=x[:100]).report((x, y), n_resamples=0)
     assert len(report.to_html().encode()) < 200_000 and "25 of 1,000 classes" in report.to_html()
     assert len(report.to_dict()["estimators"]["Softmax"]["per_class"]) == 1000
-
-
-def test_a_million_rows_give_a_small_page():
-    rng = np.random.default_rng(0)
-    logits = rng.normal(size=(1_000_000, 2))
-    outcomes = softmax_outcomes(logits, (logits + rng.gumbel(size=logits.shape)).argmax(1))
-    ours = Record("ours", "score", "total", test={**outcomes, "flagged": outcomes["total"] > 0.69})
-    report = posthocdir.Report(Study([0, 1], [ours], Record("softmax", "total", "total", test=outcomes)), 0, 0)
-    assert len(report.to_html().encode()) < 200_000 and "Well calibrated" in report.to_html()
 
 
 def test_only_the_page_needs_the_extra(images, monkeypatch):

@@ -114,6 +114,7 @@ class ImageShift(BuiltInShift):
     """Its function sees images in [0, 1]."""
 
     value_range: ValueRange | None = None
+    moves: bool = False  # whether it takes pixels elsewhere, so that masks must follow
 
     def fitted(self, x: Any) -> Shift:
         seen = infer_range(x)
@@ -170,7 +171,8 @@ def make_shift(
     check_choice(name, "shift", NAMES)
     shift: Shift
     if name == "rotation":
-        shift = ImageShift(name, corruptions.rotation, tuple(range(0, 181, 20)), "degrees", limits=(-360, 360))
+        degrees = tuple(range(0, 181, 20))
+        shift = ImageShift(name, corruptions.rotation, degrees, "degrees", limits=(-360, 360), moves=True)
     elif name == "noise":
         shift = ImageShift(name, corruptions.noise, NOISE_LEVELS, "variance")
     elif name == "feature_noise":
@@ -179,7 +181,8 @@ def make_shift(
         change = partial(columns.missing_features, fill=fill)
         shift = TableShift(name, change, (0, 0.1, 0.2, 0.3, 0.5, 0.7), "share missing", limits=(0, 1))
     else:
-        shift = ImageShift(name, partial(corruptions.corrupt, name), (1, 2, 3, 4, 5), limits=(0, 5), whole=True)
+        corrupt = partial(corruptions.corrupt, name)
+        shift = ImageShift(name, corrupt, (1, 2, 3, 4, 5), limits=(0, 5), whole=True, moves=name == "elastic")
     if fill is not None and name != "missing_features":
         raise ValueError(f"fill= belongs to 'missing_features', not to {name!r}. Leave it out.")
     if value_range is not None:

@@ -19,6 +19,7 @@ from ...models.copies import private_copy
 from ..packing import PickleWriter, attributes_of, reader_of
 from ..writer import own_weights
 from .format_1 import ESTIMATORS
+from .reports import REPORT_PARTS, ReportPart
 
 # An old module, and either the module that now has its classes and functions, or the parts that it had
 MOVED: dict[str, str | tuple[str, ...]] = {
@@ -30,7 +31,6 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "dirichlet.flow": ("SimplexFlow", "_Conditioner"),
     "evaluation.columns": "evaluation.shifts.columns",
     "evaluation.corruptions": "evaluation.shifts.corruptions",
-    "evaluation.outcomes": "reports.outcomes",
     "evaluation.report": "reports.report",
     "evaluation.shifts": "evaluation.shifts.catalogue",
     "export": "inference.export",
@@ -46,6 +46,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "methods.sngp": ("FourierHead",),
     "methods.softmax": ("SoftmaxHead",),
     "readout": ("Readout",),
+    "reports.places": (),
     "students.dirichlet_head": ("DirichletHead",),
     "students.discount": ("Discount",),
     "students.flow": ("FlowHead",),
@@ -84,6 +85,9 @@ def restore_old_paths() -> None:
         else:
             for name in new:
                 BAGS[names.setdefault(name, type(name, (nn.Module,), {"__module__": f"posthocdir.{old}"}))] = name
+    for old, parts in REPORT_PARTS.items():
+        vars(_module(old)).update(dict.fromkeys(parts, ReportPart))
+    vars(_module("reports.places.report"))["TaskReport"] = _module("reports.report").Report
 
 
 class _ReleasedWriter(PickleWriter):
