@@ -1,6 +1,7 @@
 """What every estimator shares: `fit`, and the calls that predict, decide, learn and ship."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from .data.signature import Unpack
 from .data.unshuffled import unshuffled
 from .evaluation.measures import measure_of
 from .evaluation.metrics import ood_score
-from .fitting.context import FitContext, HeldOut, Need
+from .fitting.context import FOLDS, FitContext, HeldOut, Need
 from .fitting.diagnostics import warn_if_memorised, warn_if_no_softmax, warn_of_labels
 from .fitting.read import Reader
 from .inference.calibration import calibrated
@@ -33,6 +34,7 @@ from .inference.selection import select_rows
 from .inference.update import MOST_KEPT, News, check_teachable, updated, warn_of_losses
 from .models.built_in import Precomputed
 from .models.copies import is_model, not_a_model, private_copy
+from .models.headed import NetworkWithHead
 from .models.network import Network
 from .models.pretrained import brought_by
 from .monitoring.monitor import Monitor
@@ -42,7 +44,7 @@ from .reports.report import Report
 from .results import ModelInfo, Neighbours, OODScore, Uncertainty
 from .runtime.arguments import check_choice, check_fraction
 from .runtime.generators import isolated, resolve_seed
-from .runtime.progress import Verbose
+from .runtime.progress import Verbose, progress, reporting
 from .storage.files import save_estimator
 from .storage.pickling import VersionedEstimator
 from .storage.writer import fitted_state
@@ -185,15 +187,19 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         transfer: Any = None,
         groups: Any = None,
     ) -> E:
-        """Fit as ``fit(model, data)``, around a trained model that is never changed, or as ``fit(X, y)``.
+        """Fit as ``fit(model, data)`` or ``fit(model, validation=rows)``, around a trained model, or as ``fit(X, y)``.
 
         Parameters
         ----------
+        model
+            A module, which is never changed; a skorch net; a transformers pipeline; or "precomputed", if the data is a
+            dict of its saved "logits", and perhaps "features", "layers" and "labels".
         data
             A DataLoader, Dataset, iterable of batches, tensor, array, DataFrame or ``(X, y)`` pair.
         validation
             Rows that the model was not trained on. They set the ``is_ood`` threshold and, if labelled, the
-            temperature. Without them a share of `data` is held back, and no temperature is fitted.
+            temperature. Without them a share of `data` is held back, and no temperature is fitted. Without
+            `data` they are one pool, which serves every step by cross-fitting.
         transfer
             Extra unlabelled inputs to query a teacher on.
         groups : array, str or None
@@ -218,20 +224,24 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         if X is not None and data is not None:
             raise TypeError("fit got its data twice. Call fit(model, data) or fit(X, y).")
         data = X if data is None else data
+        if pool := data is None and validation is not None and is_model(model):
+            data, validation = validation, None
         if data is None:
-            raise ValueError("fit got no data. Call fit(model, data) or fit(X, y).")
+            raise ValueError("fit got no data. Call fit(model, data), fit(model, validation=rows) or fit(X, y).")
         if is_one_shot(data) and (validation is data or transfer is data):
             raise ValueError("One generator was given twice, and can be read once only. Pass a list or a DataLoader.")
         settings = self.get_params(deep=False)
         brought = {name: value for name, value in brought_by(model).items() if settings[name] is None}
         draft = type(self)(**settings | brought)  # so that a failure leaves an earlier fit whole
         draft._check(data)
-        with isolated(resolve_seed(self.random_state)):
-            context = draft._read(model, data, y, validation, transfer, groups)
+        with isolated(resolve_seed(self.random_state)), reporting(self.verbose):
+            context = draft._read(
+                Reader(draft, draft._reads_layers(), groups, pool), model, data, y, validation, transfer
+            )
             if draft._keeps_weights():
                 warn_of_labels(context)
             warn_if_no_softmax(context, declared=draft.output is not None)
-            draft._solve_and_calibrate(context)
+            draft._solve_and_calibrate(context, draft._cross_fit(context))
             warn_if_memorised(context, draft.predictor_.reference)
         for name in fitted_state(self):
             delattr(self, name)
@@ -240,16 +250,27 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             self.preprocess_ = brought["preprocess"]
         return self
 
-    def _read(self, model: Any, data: Any, y: Any, validation: Any, transfer: Any, groups: Any) -> FitContext:
+    def _read(self, reader: Reader, model: Any, data: Any, y: Any, validation: Any, transfer: Any) -> FitContext:
         """Inspect the model, refuse it if the method cannot use it, and only then read the data, once."""
-        reader, need = Reader(self, self._reads_layers(), groups), self._data_needed()
+        need = self._data_needed()
         context, batches, validation = reader.open(model, data, y, validation)
         Nested(self).check_network(context.network)
         if need is Need.ALL_ROWS:
             context.network.require_separable(f"{type(self).__name__} with these settings trains on the inputs, so it")
         return reader.read(context, batches, validation, transfer, need)
 
-    def _solve_and_calibrate(self, context: FitContext) -> None:
+    def _cross_fit(self, context: FitContext) -> list[Any]:
+        """For one pool of rows, a head fitted without each fold, so that each row is judged as a new one will be."""
+        if not context.pooled or self._data_needed() is Need.SAMPLE:
+            return []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the fit on all rows says it once
+            methods = [self._solve(fold) for fold in progress(context.folds(), "Cross-fitting", total=FOLDS)]
+        return [
+            method.head.to(context.network.device).eval() for method in methods if isinstance(method, NetworkWithHead)
+        ]
+
+    def _solve_and_calibrate(self, context: FitContext, fold_heads: Sequence[Any] = ()) -> None:
         """Fit the method on the training rows, and then its scales and thresholds on the held-out ones."""
         method = self._solve(context).to(context.network.device).eval()
         shared = set() if self.copy_model else set(context.network.parameters())
@@ -259,7 +280,9 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         draft = Predictor(
             network=context.network, method=method, classes=context.classes, false_alarm_rate=rate, threshold=0.0
         )
+        context.held_out.fold_heads = fold_heads
         self.predictor_: Predictor = calibrated(draft.eval(), context.held_out, rate)
+        context.held_out.fold_heads = ()
         self._finish(context)
 
     def _output(self, x: Any, name: str) -> np.ndarray:

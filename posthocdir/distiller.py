@@ -14,6 +14,7 @@ from .inference.reading import one_class_predictor, predictor_of, read_batches
 from .inference.sampling import query
 from .models.headed import NetworkWithHead
 from .models.network import Network
+from .ood.scores import LAYER
 from .refinement.estimator import DirichletEstimator
 from .results import Explanation, Fidelity
 from .runtime.arguments import check_choice
@@ -24,8 +25,6 @@ from .students.dirichlet_head import dirichlet_head
 from .students.fidelity import measure_fidelity
 from .students.network import ExponentialHead
 from .students.protocol import Lessons, Student, check_distilled
-from .students.task_head import task_head
-from .support.cause import LAYER
 from .tasks.task import refuse_for
 from .teachers import Laplace
 from .teachers.fitting import check_teacher, check_teacher_network, fit_teacher, teacher_needs
@@ -36,10 +35,11 @@ STUDENTS: dict[str, Callable[[], Student]] = {"head": HeadStudent, "network": Ne
 
 class _Parts(dict[str, np.ndarray]):
     def __missing__(self, name: str) -> np.ndarray:
-        """``parts["layers"]`` is the inner layers' parts together."""
-        if name != "layers" or not (layers := [part for key, part in self.items() if key.startswith(LAYER)]):
+        """``parts["layers"]`` is the inner layers' parts together. Scores that earlier releases summed are 0."""
+        if "prototypes" not in self or name not in ("layers", "features", "rival_class", "faintness"):
             raise KeyError(name)
-        return np.sum(layers, 0)
+        layers = [part for key, part in self.items() if name == "layers" and key.startswith(LAYER)]
+        return sum(layers, np.zeros_like(self["prototypes"]))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -57,7 +57,7 @@ class DirichletDistiller(DirichletEstimator):
     student : {"head", "network"} or Student
         Whether to leave the network frozen, as `HeadStudent` does, or to train a copy of it, as `NetworkStudent` does.
     support : bool
-        Whether to discount the evidence of rows unlike the training data. False gives pure distillation.
+        Whether to add out-of-distribution scores to the teacher's. False gives pure distillation.
     flow : bool
         Whether `fit` ends with `refine_with_flow`.
 
@@ -143,7 +143,6 @@ class DirichletDistiller(DirichletEstimator):
             check_distilled(head, self._student, context)
         if not isinstance(head, ExponentialHead):
             head = dirichlet_head(head, context.seen_by(network), self.support)
-            head = head if network.task.single else task_head(head)
         return NetworkWithHead(network=network, head=head)
 
     def _finish(self, context: FitContext) -> None:
@@ -152,7 +151,7 @@ class DirichletDistiller(DirichletEstimator):
             self._refine(context, self.teacher_)
 
     def explain(self, x: Any) -> Explanation:
-        """Break each row's score into the log evidence lost to the teacher and to each support distance.
+        """Break each row's score into the log evidence that the teacher and each other score took.
 
         With a `task`, a row's positions count for as much as they do in its score.
 
@@ -172,7 +171,7 @@ class DirichletDistiller(DirichletEstimator):
     def fidelity(self, x: Any) -> Fidelity:
         """How far the Dirichlet's three uncertainties are from the teacher's on `x`, beside their bounds.
 
-        The bounds are Wang and Ji's Eq. 14. The discount and the temperature depart from the teacher on purpose.
+        The bounds are Wang and Ji's Eq. 14. The other scores and the temperature depart from the teacher on purpose.
 
         Returns
         -------

@@ -1,7 +1,7 @@
 """Uncertainty of a Dirichlet, or of samples from any distribution over class probabilities. All in nats.
 
 The textbook mutual information subtracts two nearly equal entropies. With h(x) = x (ψ(x + 1) − ln x), which rises
-from 0 to 1/2, it is (Σ h(α_k) − h(α₀)) / α₀. Here h comes from a series, so float32 is enough and ONNX can run it.
+from 0 to 1/2, it is (Σ h(α_k) − h(α₀)) / α₀. Here h needs no digamma, so float32 is enough and ONNX can run it.
 """
 
 import math
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..runtime.precision import like, wide
 
-SHIFT = 6.0  # the asymptotic series is accurate from here up
 TINY = 1e-37
+LEVELLED = 1e5  # h is within 1e-6 of its limit from here up
+NARROWEST = 0.02  # share of x, over which float32 can still tell how much h rises
 
 
 def entropy(probs: Tensor, axis: int = -1) -> Tensor:
@@ -31,33 +32,16 @@ def total_uncertainty(alpha: Tensor) -> Tensor:
     return entropy(alpha / alpha.sum(-1, keepdim=True))
 
 
-def _h_deficit(x: Tensor) -> Tensor:
-    """1/2 − h(x), for x ≥ SHIFT."""
-    r = x.reciprocal()
-    r2 = r * r
-    return r * (1 / 12 - r2 * (1 / 120 - r2 * (1 / 252 - r2 / 240)))
-
-
 def _h(x: Tensor) -> Tensor:
-    small = x.clamp(TINY, SHIFT)
-    up = small + SHIFT
-    # ψ(x + 1) = ψ(x + 7) − Σ_{j=1..6} 1 / (x + j); terms j and 7 − j share a numerator
-    q = small * (small + 7)
-    steps = (2 * small + 7) * (1 / (q + 6) + 1 / (q + 10) + 1 / (q + 12))
-    low = small * ((up / small).log() + (0.5 - _h_deficit(up)) / up - steps)
-    return torch.where(x < SHIFT, low, 0.5 - _h_deficit(x.clamp_min(SHIFT)))
+    """x ln(1 + g / x), with a continued fraction fitted to g = exp ψ(x + 1) − x. It is within 1.2e-5 of h, relatively.
 
-
-def _h_slope(x: Tensor) -> Tensor:
-    """h′(x) = ψ(x + 1) − ln x + x ψ′(x + 1) − 1, by the same recurrence."""
-    small = x.clamp(TINY, SHIFT)
-    up = torch.where(x < SHIFT, small + SHIFT, x)
-    r2 = up.reciprocal().square()
-    high = r2 * (1 / 12 - r2 * (1 / 40 - r2 * (5 / 252 - r2 * 7 / 240)))
-    # h(x) = (x / u) h(u) + x ln(u / x) − Σ x / (x + j), with u = x + SHIFT
-    steps = sum(j / (small + j).square() for j in range(1, 7))
-    low = SHIFT * r2 * (0.5 - _h_deficit(up)) + small / up * high + (up / small).log() - SHIFT / up - steps
-    return torch.where(x < SHIFT, low, high)
+    ONNX has no log1p, so this is taken as g ln u / (u − 1) with u = 1 + g / x, in which the rounding of u cancels.
+    """
+    x = x.clamp(TINY, LEVELLED)
+    t = x + 1.17872183
+    g = torch.rsub(torch.add(t, t.reciprocal(), alpha=0.22540194).sub_(0.69174201).reciprocal(), 0.5, alpha=-1 / 24)
+    u = (g / x).add_(1)
+    return g * u.log() / (u - 1)
 
 
 def epistemic_uncertainty(alpha: Tensor) -> Tensor:
@@ -76,13 +60,11 @@ def epistemic_uncertainty(alpha: Tensor) -> Tensor:
     top, index = alpha.max(-1, keepdim=True)
     others = torch.arange(alpha.shape[-1], device=alpha.device) != index
     rest = (alpha * others).sum(-1, keepdim=True)
-    # h(α₀) − h(α_top) cancels when the rest is small, so integrate h′ by Simpson's rule there
-    nodes = torch.cat([top, top + rest / 2, top + rest], -1)
-    start, middle, end = _h_slope(nodes).unbind(-1)
-    h_top, _, h_all = _h(nodes).unbind(-1)
-    top, rest = top[..., 0], rest[..., 0]
-    rise = torch.where(rest < 0.2 * top, rest * (start + 4 * middle + end) / 6, h_all - h_top)
-    return (((_h(alpha) * others).sum(-1) - rise) / (top + rest)).clamp_min(0)
+    # h(α₀) − h(α_top) cancels when the rest is small, so there it is read off the slope over a wider stretch
+    width = torch.maximum(rest, NARROWEST * top)
+    start = top - (width - rest) / 2
+    rise = (_h(start + width) - _h(start)) * (rest / width)
+    return (((_h(alpha) * others).sum(-1, keepdim=True) - rise) / (top + rest)).clamp_min(0)[..., 0]
 
 
 def aleatoric_uncertainty(alpha: Tensor) -> Tensor:
@@ -114,25 +96,18 @@ def differential_entropy(alpha: Tensor) -> Tensor:
     return like(g(a, 1).sum(-1) - g(a.sum(-1), alpha.shape[-1]), alpha)
 
 
-def epistemic_with_prior(alpha: Tensor) -> Tensor:
-    """`epistemic_uncertainty` in a tenth of the operations, for α whose smaller entries sum to 0.01 or more.
-
-    There h(α₀) − h(α_top) needs no care. With v = x + 5/2, ψ(x + 1) = ψ(v + 1/2) − 1 / (x + 1) − 1 / (x + 2), and three
-    terms of the series for ψ(v + 1/2) − ln v are enough. ONNX has no log1p, so x ln(v / x) is taken as
-    2.5 ln u / (u − 1) with u = v / x, in which the rounding of u cancels.
-    """
-    precision = alpha.sum(-1)
-    x = torch.cat([alpha, precision[..., None]], -1).clamp(TINY, 1e5)  # h has levelled off
-    u, r = (v := x + 2.5) / x, v.reciprocal().square()
-    series = r * (1 / 24 + r * (31 / 8064 * r - 7 / 960))
-    h = 2.5 * u.log() / (u - 1) + x * (series - (x + 1).reciprocal() - (x + 2).reciprocal())
-    return (h.sum(-1) - 2 * h[..., -1]) / precision
-
-
 def summarise(alpha: Tensor, has_prior: bool = False) -> dict[str, Tensor]:
-    """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information."""
-    epistemic = epistemic_with_prior(alpha) if has_prior else epistemic_uncertainty(alpha)
-    return {"alpha": alpha, **decomposition(alpha / alpha.sum(-1)[..., None], epistemic)}
+    """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information. Classes are on the second axis.
+
+    If α `has_prior`, so that its smaller entries sum to 0.01 or more, nothing cancels and fewer operations serve.
+    """
+    precision = alpha.sum(1, keepdim=True)
+    probs = alpha / precision
+    if not has_prior:
+        return {"alpha": alpha, **decomposition(probs, epistemic_uncertainty(alpha.movedim(1, -1)), entropy(probs, 1))}
+    h = _h(torch.cat([alpha, precision], 1))
+    epistemic = torch.sub(h.sum(1), h[:, -1], alpha=2) / precision[:, 0]
+    return {"alpha": alpha, **decomposition(probs, epistemic, -(probs * probs.log()).sum(1))}
 
 
 def summarise_samples(logits: Tensor) -> dict[str, Tensor]:
@@ -151,7 +126,7 @@ def summarise_samples(logits: Tensor) -> dict[str, Tensor]:
     return decomposition(mean, (mean * terms.mean(samples)).sum(-1))
 
 
-def decomposition(probs: Tensor, epistemic: Tensor) -> dict[str, Tensor]:
-    """Split the entropy of `probs`, given its epistemic part, which is also the score."""
-    total = torch.maximum(entropy(probs), epistemic)
+def decomposition(probs: Tensor, epistemic: Tensor, total: Tensor | None = None) -> dict[str, Tensor]:
+    """Split the entropy of `probs`, which is `total` if that is known, given its epistemic part, the score."""
+    total = torch.maximum(entropy(probs) if total is None else total, epistemic)
     return {"probs": probs, "total": total, "aleatoric": total - epistemic, "epistemic": epistemic, "score": epistemic}

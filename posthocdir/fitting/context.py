@@ -1,6 +1,6 @@
 """What every method is fitted from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -21,7 +21,9 @@ from ..runtime.generators import isolated
 from ..runtime.progress import Verbose, progress
 from .positions import MOST_POSITIONS, no_positions_error, sampled_positions, small_batches
 from .summary import Summary
+from .temperature import softmax_temperature
 
+FOLDS = 5  # of one pool of rows
 CACHE_BYTES = 2**28  # of the held-out rows' activations
 
 
@@ -35,6 +37,11 @@ class Need(IntEnum):
     ALL_ROWS = 4  # in memory, to train on
 
 
+def folds_of(batch: Batch) -> Tensor:
+    """Each row's fold, which is 0 unless the rows are one pool."""
+    return batch.extra.get("fold", torch.zeros(len(batch), dtype=torch.long))
+
+
 @dataclass
 class HeldOut:
     """The rows that calibrate a method, as one network sees them."""
@@ -43,6 +50,7 @@ class HeldOut:
     rows: Rows
     validated: bool  # whether they were given as rows that the model has not seen
     training: Rows = field(default_factory=Rows)  # some training rows, where those are still to hand
+    fold_heads: Sequence[Any] = ()  # where these rows were fitted on too: a head fitted without each fold of them
 
     @cached_property
     def _kept(self) -> list[Activations]:
@@ -51,7 +59,7 @@ class HeldOut:
     def maps(self) -> Iterator[tuple[Batch, Activations]]:
         """Each batch with its activations, on the CPU. Past `CACHE_BYTES` of those, the model runs again."""
         size = 0
-        for count, batch in enumerate(small_batches(self.network, self.rows)):
+        for count, batch in enumerate(progress(small_batches(self.network, self.rows), "Reading held-out rows")):
             maps = self._kept[count] if count < len(self._kept) else self.network.observe([batch])
             size += sum(x.nbytes for x in maps.columns().values())
             if count == len(self._kept) and size <= CACHE_BYTES:
@@ -67,7 +75,8 @@ class HeldOut:
                 position_bytes = sum(x.shape[1] * x.element_size() for x in (maps.features, *maps.layers))
                 most = max(min(MOST_POSITIONS, CACHE_BYTES // position_bytes) // len(self.rows), 1)
                 keys = batch.extra["key"] if "key" in batch.extra else draws.rand(len(batch), dtype=torch.float64)
-                parts.append(sampled_positions(self.network, batch, maps, keys, most))
+                found = sampled_positions(self.network, batch, maps, keys, most)
+                parts.append(found.with_extra(fold=folds_of(batch)[found.extra["row"]]))
         if not any(map(len, parts)):
             raise no_positions_error("held-out")
         return concatenate(parts)
@@ -82,10 +91,11 @@ class HeldOut:
         """Those of `positions`, if they may set a temperature. Some may be `UNLABELLED`."""
         return self.positions.y if self.validated and self.rows.labelled else None
 
-    @property
-    def units(self) -> np.ndarray | None:
-        """Each row's group, if they were given."""
-        return self.rows.column("groups").numpy() if "groups" in self.rows.groups[0].extra else None
+    @cached_property
+    def temperature(self) -> float:
+        """That of the model's own logits, or 1 if the labels may not set one."""
+        choices, labels = self.network.task.likelihood.choices(self.activations.logits, -1), self.calibration_labels
+        return softmax_temperature(choices.flatten(0, -2), None if labels is None else labels.flatten())
 
     def seen_by(self, network: Network) -> "HeldOut":
         return self if network is self.network else replace(self, network=network)
@@ -105,6 +115,7 @@ class FitContext:
     held: Rows = field(default_factory=Rows)  # validation rows, or a share held back from `rows`
     transfer: Rows = field(default_factory=Rows)
     validated: bool = False
+    pooled: bool = False  # whether `held` and `rows` are the same rows, which the model has not seen
     reread: Callable[[], Iterator[Batch]] | None = None  # the data from its start, unless it is a generator
     stream: Stream | None = None  # all training rows, where a method needs passes and `rows` is only a sample
 
@@ -124,7 +135,20 @@ class FitContext:
 
     @cached_property
     def held_out(self) -> HeldOut:
-        return HeldOut(self.network, self.held, self.validated, self.rows)
+        return HeldOut(self.network, self.held, self.validated, Rows() if self.pooled else self.rows)
+
+    def folds(self) -> Iterator["FitContext"]:
+        """For each fold of a pool, the context without its rows."""
+        held_out = self.held_out
+        for fold in range(int(self.held.column("fold").max()) + 1):
+            left_out = (
+                sampled_positions(self.network, batch.take(own), maps.take(own), batch.extra["key"][own])
+                for batch, maps in held_out.maps()
+                if (own := folds_of(batch) == fold).any()
+            )
+            others = replace(self, rows=self.rows.where(self.rows.column("fold") != fold), verbose=False)
+            vars(others).update(summary=self.summary.without(left_out), held_out=held_out)
+            yield others
 
     def seen_by(self, network: Network) -> "FitContext":
         return self if network is self.network else replace(self, network=network)

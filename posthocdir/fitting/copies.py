@@ -9,6 +9,7 @@ from torch import Tensor
 from ..data.rows import Rows
 from ..models.activations import Activations
 from ..models.network import Network
+from ..runtime.progress import progress
 from ..tasks.labels import UNLABELLED
 from .perturbations import traced_copies
 
@@ -19,7 +20,6 @@ class Copies(NamedTuple):
     seen: Activations
     source: Tensor  # (copies,), the held-out row that each was made from
     keeps_label: Tensor  # (copies,), false where a person might now name another class
-    images: bool
 
     def misled(self, logits: Tensor) -> Tensor:
         """Which copies get another class than their source does by `logits`."""
@@ -35,15 +35,14 @@ def perturbed_copies(rows: Rows, network: Network) -> Copies | None:
     if not len(copies):
         return None
     try:
-        seen = network.observe(copies)
+        seen = network.observe(progress(copies, "Running perturbed copies"))
     except (ValueError, IndexError, AssertionError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         warnings.warn(
-            f"The model failed on perturbed copies of the held-out rows: {error} So the causes keep their usual "
+            f"The model failed on perturbed copies of the held-out rows: {error} So the scores keep their usual "
             "weights, and the probabilities are calibrated for clean rows only.",
             stacklevel=2,
         )
         return None
-    images = any(x.ndim == 4 for x in rows.groups[0].inputs.values())
-    return Copies(seen, copies.column("source"), copies.column("keeps_label"), images)
+    return Copies(seen, copies.column("source"), copies.column("keeps_label"))

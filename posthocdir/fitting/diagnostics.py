@@ -1,4 +1,4 @@
-"""Warnings about a model that does too well, too badly or too oddly on its rows for the answers to be trusted."""
+"""Warnings about rows, or a model's answers on them, that are too good or too odd to be trusted."""
 
 import warnings
 
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from ..data.duplicates import share_copied
 from ..data.rows import Rows
+from ..models.activations import Activations
 from ..tasks.labels import NO_REGRESSION
 from .context import FitContext, HeldOut
 from .label_audit import LabelAudit
 from .reference import UNKNOWN, Reference
 
+EXTREME = 50  # times the distance from the median row within which nine rows in ten lie
+ORDINARY_ERROR, POOL_ROWS = 0.03, 5000
 MEMORISED_ERROR = 0.005
 TELLING_ROWS = 100  # this many validation rows without one error are suspect
 COPIED_SHARE = 0.1
@@ -45,12 +48,23 @@ def warn_if_memorised(context: FitContext, reference: Reference | None) -> None:
     labelled = (shares != UNKNOWN).any()
     shares = shares[shares != UNKNOWN] if labelled else reference.confidence.numpy(force=True)
     error = 1 - shares.mean()
+    if not context.validated and _could_be_a_pool(context, shares, labelled):
+        warnings.warn(
+            f"The model gets {error:.0%} of the held-back rows wrong, as it would of new rows. If it was not trained "
+            "on this data, call fit(model, validation=data): every row then serves every step, and the probabilities "
+            "are calibrated. If it was, pass other rows as validation= too.",
+            stacklevel=3,
+        )
     if not context.validated:
         # Most of a row's many predictions are plain background, which any model gets right
         limit = MEMORISED_ERROR * (1 if labelled else 4) / (1 if single else 5)
         suspect = error <= limit and context.held is not context.rows
         rows, cure = "training rows that set the is_ood threshold: it makes next to no errors on them", CURE
-    elif (share := share_copied(context.held, context.rows)) > COPIED_SHARE and len(context.rows) > 1:
+    elif (
+        not context.pooled
+        and (share := share_copied(context.held, context.rows)) > COPIED_SHARE
+        and len(context.rows) > 1
+    ):
         suspect, rows = True, f"validation rows: {share:.0%} or more of them are copies of training rows"
         cure = f"{CURE} If you oversample, do it after the split."
     else:
@@ -63,6 +77,13 @@ def warn_if_memorised(context: FitContext, reference: Reference | None) -> None:
     if suspect:
         message = f"The model looks to have memorised the {rows}. False alarms on new data will then run high. {cure}"
         warnings.warn(message, stacklevel=3)
+
+
+def _could_be_a_pool(context: FitContext, right: np.ndarray, labelled: bool) -> bool:
+    """Whether the data is few enough rows, with enough errors, to be ones that the model was not trained on."""
+    wrapped = context.network.origin == "given" or context.network.signature.stored
+    few = len(context.rows) + len(context.held) < POOL_ROWS and context.held is not context.rows
+    return bool(wrapped and few and labelled and (1 - right).sum() >= max(3, ORDINARY_ERROR * len(right)))
 
 
 def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promise: str, usual: float = 0.0) -> None:
@@ -157,3 +178,24 @@ def _unlike_a_softmax(logits: Tensor) -> str:
     if none + every >= 0.05 if outputs <= FEW_OUTPUTS else none >= 0.1 and (several >= 0.2 or unsure):
         return f"its outputs move independently, with none over 0 in {none:.0%} of rows and several in {several:.0%}"
     return ""
+
+
+def extreme_rows(seen: Activations, which: str | None = None) -> Tensor:
+    """True for each row that is extreme at some depth. With `which`, such as "validation", any are warned of."""
+    ratios = torch.stack([_remoteness(x) for x in (*seen.layers, seen.features)]).amax(0)
+    extreme = ratios > EXTREME
+    if which and extreme.any():
+        warnings.warn(
+            f"{int(extreme.sum())} of {len(extreme):,} {which} rows looked extreme: up to {float(ratios.max()):,.0f} "
+            "times as far from the middle as the rest. No scale was set from them. Look for outliers, such as a code "
+            "for a missing value.",
+            stacklevel=2,
+        )
+    return extreme
+
+
+def _remoteness(x: Tensor) -> Tensor:
+    middle = x[:: max(len(x) // 1024, 1)].median(0).values
+    distances = torch.cat([torch.linalg.vector_norm(part - middle, dim=1) for part in x.split(1024)])
+    apart = distances[distances > 0]  # copies of the middle row say nothing of the scale
+    return distances / apart.quantile(0.9, interpolation="lower") if len(apart) > 2 else torch.zeros_like(distances)

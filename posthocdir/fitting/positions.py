@@ -31,11 +31,13 @@ def sampled_positions(
 
     Padding is left out, and so is a position without a label among others that have one, unless `all_are_familiar`.
     The choice follows from the rows' random `keys` alone, so the same rows give the same positions again. The columns
-    are each position's random "key", its "row_key", and its "index" among all of the batch's.
+    are each position's random "key", its "row" with that one's "row_key", and its "index" among all of the batch's.
     """
     layout, y = network.task.layout, network.labels_on(batch, maps.logits).cpu()
     if not layout.has_positions:
-        return Batch(maps.columns(), y, {"key": keys, "row_key": keys, "index": torch.arange(len(y))})
+        return Batch(
+            maps.columns(), y, {"key": keys, "row_key": keys, "index": (index := torch.arange(len(y))), "row": index}
+        )
     y = layout.picked(y if network.task.likelihood.independent else y[:, None], maps.features)
     used = (y != UNLABELLED).any(1).flatten(1) | (batch.y is None or all_are_familiar(network))
     if (real := network.real(batch.inputs, maps.logits)) is not None:
@@ -45,7 +47,8 @@ def sampled_positions(
     if used.shape[1] > most:
         used &= own_keys <= own_keys.masked_fill(~used, 2).kthvalue(most, 1, keepdim=True).values
     index, y = used.flatten().nonzero()[:, 0], layout.flatten(y)
-    extra = {"key": own_keys.flatten()[index], "row_key": keys[index // used.shape[1]], "index": index}
+    row = index // used.shape[1]
+    extra = {"key": own_keys.flatten()[index], "row_key": keys[row], "index": index, "row": row}
     labels = y[index] if network.task.likelihood.independent else y[index, 0]
     return Batch(maps.flattened(layout).take(index).columns(), labels, extra)
 

@@ -34,10 +34,11 @@ from ..models.fingerprint import fingerprint
 from ..models.network import Network
 from ..models.pretrained import configured_names
 from ..models.probe import FAILURES, Sample
+from ..runtime import draws
 from ..runtime.generators import borrowed
 from ..runtime.progress import progress
 from ..tasks.labels import NO_REGRESSION, UNLABELLED, check_classes, encode_labels
-from .context import FitContext, Need
+from .context import FOLDS, FitContext, Need
 from .positions import no_positions_error, sampled_positions, small_batches
 from .summary import CHEAP_SQUARE, MAX_SQUARE, Summary
 from .training import Schedule, train_classifier
@@ -60,6 +61,7 @@ class Reader:
     settings: Any
     reads_layers: bool = False  # whether the method reads inner layers at each position, which takes a coarser grid
     groups: Any = None  # each row's independent unit, as `fit` got it
+    pool: bool = False  # whether the data is rows that the model has not seen, and there are no others
 
     def open(self, model: Any, data: Any, y: Any, validation: Any) -> tuple[FitContext, Iterator[Batch], Any]:
         """A context with no rows yet, the training batches and the validation data, for either form of `fit`."""
@@ -219,7 +221,8 @@ class Reader:
         self, context: FitContext, batches: Iterator[Batch], validation: Any, transfer: Any, need: Need
     ) -> FitContext:
         """Fill `context` in one pass."""
-        network, context.validated = context.network, validation is not None
+        network, context.validated = context.network, validation is not None or self.pool
+        context.pooled = self.pool and need < Need.PASSES  # a method that trains gets a share of the pool held back
         if validation is not None:
             context.held = self.sample(context, validation)
         if transfer is not None:
@@ -227,7 +230,7 @@ class Reader:
         widest = {Need.SUMMARY: CHEAP_SQUARE, Need.SQUARES: MAX_SQUARE}.get(need)
         summary = None if widest is None else Summary(network, widest)
         kept = _KeptRows(context, need)
-        batches, split = small_batches(network, checked(network, batches)), validation is None
+        batches, split = small_batches(network, checked(network, batches)), validation is None and not context.pooled
         if split and context.groups is not None:
             batches, split = self._without_held_groups(context, batches), False
 
@@ -235,11 +238,13 @@ class Reader:
             maps = network.observe([batch]) if maps is None else maps
             return sampled_positions(network, batch, maps, keys)
 
-        for batch, keys in progress(keyed(batches, split), "Reading data", context.verbose):
+        for batch, keys in progress(keyed(batches, split or context.pooled), "Reading data", context.verbose):
             kept.add(batch, keys)
             if summary is not None:
                 summary.add_positions(positions(batch, keys))
         context.rows = kept.rows()
+        if context.pooled:
+            context.rows = context.held = _in_folds(context.rows)
         leaving = self._hold_back(context, kept.count) if split else Rows()
         if summary is not None:
             if len(leaving) > len(context.held):  # with copies, which the held-out rows leave out
@@ -297,6 +302,16 @@ class Reader:
         return leaving
 
 
+def _in_folds(rows: Rows) -> Rows:
+    """With a "fold" for each. Copies of a row share a key, and so share a fold, as the rows of a group do."""
+    units = rows.column("groups" if "groups" in rows.groups[0].extra else "key").unique(return_inverse=True)[1]
+    if (count := int(units.max()) + 1) < 2:
+        raise ValueError(
+            "validation= has one distinct row or group, and there is no other data. Pass more: hundreds are best."
+        )
+    return rows.with_extra(fold=(draws.randperm(count) % FOLDS)[units])
+
+
 def _check_split(possible: Any) -> None:
     if not possible:
         raise ValueError("groups= has too few groups to hold some back. Pass more, or pass validation= rows as well.")
@@ -322,8 +337,11 @@ class _KeptRows:
         self.need, self.known_rows = need, _known_rows(context.data)
         self.reread = context.reread if need is Need.PASSES else None
         self.whole = need >= Need.PASSES and not (self.reread and stream.may_augment(context.data))
-        fewest = FEWEST_LARGE_ROWS if context.validated else 2 * FEWEST_LARGE_HELD  # half may be held back
-        self.reservoir = _reservoir(context.network, SAMPLE_ROWS, held=False, fewest=fewest)
+        fewest = (
+            FEWEST_LARGE_ROWS if context.validated and need < Need.PASSES else 2 * FEWEST_LARGE_HELD
+        )  # half may be held back
+        most = min(SAMPLE_ROWS, HELD_LOGITS // context.network.n_classes) if context.pooled else SAMPLE_ROWS
+        self.reservoir = _reservoir(context.network, most, held=context.pooled, fewest=fewest)
         self.everything: list[Batch] = []
         self.count = self.size = 0
 

@@ -1,8 +1,19 @@
-"""Class means, principal axes and whitening, for every method that measures distances."""
+"""Statistics of plain tensors, for every method: class means, principal axes, whitening, clusters and small fits."""
 
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 import torch
+from scipy.optimize import minimize
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from ..runtime.generators import draw_seed
+
+EXACT_WIDTH = 512  # past this, leading axes are found by iteration
 AXES_ROWS = 4096  # the most that are searched for leading axes
 
 
@@ -49,9 +60,46 @@ def principal_axes(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return (basis @ turn.T)[:, :rank], lengths[:rank].square() / len(centred)
 
 
+def leading_axes(centred: Tensor, rank: int) -> Tensor:
+    """As columns, by whichever way is quicker."""
+    if centred.shape[1] > EXACT_WIDTH:
+        return principal_axes(centred[:: -(-len(centred) // AXES_ROWS)], rank)[0]
+    return torch.linalg.eigh((centred.T @ centred).double()).eigenvectors[:, -rank:].float()
+
+
 def leading_spectrum(rows: Tensor, rank: int) -> tuple[Tensor, Tensor, float]:
     """The mean of x xᵀ in memory linear in the width: leading axes, their variances, and the mean along all others."""
     rows = rows[:: -(-len(rows) // AXES_ROWS)]
     axes, variances = principal_axes(rows, min(rank, max(len(rows) // 4, 1)))
     left = rows.shape[1] * mean_square(torch.addmm(rows, rows @ axes, axes.T, alpha=-1))
     return axes, variances, left / max(rows.shape[1] - axes.shape[1], 1)
+
+
+def clusters(points: Tensor, count: int, **options: Any) -> Tensor:
+    """Each point's k-means cluster. Where points are tied, some clusters stay empty."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return torch.tensor(
+            KMeans(count, n_init=1, random_state=draw_seed(), **options).fit_predict(points.numpy())
+        ).long()
+
+
+def winsorised(values: Tensor) -> Tensor:
+    """Each column cut off at twice its range from the 10th to the 90th percentile, either side of its median."""
+    low, middle, high = values.quantile(values.new_tensor([0.1, 0.5, 0.9]), 0)
+    reach = torch.where(high > low, 2 * (high - low), torch.inf)
+    return values.clamp(middle - reach, middle + reach)
+
+
+def minimise(loss: Callable[[Tensor], Tensor], bounds: Sequence[tuple[float, float]], steps: int = 30) -> Tensor:
+    """The vector within `bounds` that minimises `loss`, by L-BFGS from zero."""
+
+    @torch.enable_grad()
+    def with_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        point = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        value = loss(point)
+        return value.item(), torch.autograd.grad(value, point)[0].double().numpy()
+
+    options = {"maxiter": steps, "ftol": 1e-6}
+    found = minimize(with_gradient, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    return torch.tensor(found.x, dtype=torch.float32)

@@ -1,5 +1,7 @@
 """What one pass over the training data leaves behind: sums, and a bounded sample of observations."""
 
+import copy
+from collections.abc import Iterable
 from functools import cached_property, partial
 
 import torch
@@ -15,7 +17,6 @@ from .statistics import means_of_sums
 MAX_WIDTH = 32_768  # features or classes
 MAX_SQUARE = 8192  # the side of a float64 matrix, for a method that needs one
 CHEAP_SQUARE = 1024  # and for one that can do without
-MANY_CLASSES = 256  # past this, the sample holds too few rows of each to give its mean
 SAMPLE_ROWS = 20_000
 SAMPLE_BYTES = 2**28
 
@@ -32,14 +33,13 @@ class Summary:
         check_width(network, MAX_WIDTH)
         zeros = partial(torch.zeros, dtype=torch.float64)
         self.class_counts, self.class_sums = zeros(classes), zeros(classes, features)
-        self.layer_sums: list[Tensor] = []  # by class, if those are many
         self.gram = zeros(features, features) if features <= widest else None  # Σ φ φᵀ
         self._likelihood = network.task.likelihood
         coupled = classes <= widest and not self._likelihood.independent  # a sigmoid's Fisher information is diagonal
         self._confusion = zeros(classes, classes) if coupled else None  # Σ p pᵀ
         self.fisher_diagonal = zeros(classes)  # Σ p (1 − p)
         self._reservoir = Reservoir(SAMPLE_ROWS // (1 if features + classes <= 2048 else 2), SAMPLE_BYTES)
-        self._cutoff = -1.0
+        self._withdrawn = zeros(0)  # the keys of rows
 
     def _accumulate(self, seen: Activations, y: Tensor | None, sign: int) -> Tensor:
         features = seen.features.double()
@@ -47,10 +47,6 @@ class Summary:
         classes = len(self.class_counts)
         self.class_counts += sign * y.bincount(minlength=classes)
         self.class_sums.index_add_(0, y, features, alpha=sign)
-        if classes > MANY_CLASSES:
-            self.layer_sums = self.layer_sums or [features.new_zeros(classes, x.shape[1]) for x in seen.layers]
-            for sums, x in zip(self.layer_sums, seen.layers, strict=False):
-                sums.index_add_(0, y, x.double(), alpha=sign)
         if self.gram is not None:
             self.gram.addmm_(features.T, features, alpha=sign)
         if self._confusion is not None:
@@ -70,10 +66,19 @@ class Summary:
             self._reservoir.add(kept, positions.extra["key"])
 
     def withdraw(self, positions: Batch) -> None:
-        """Take back the positions of some rows. In the end, that must be all rows with keys up to some value."""
+        """Take back the positions of some rows."""
         if len(positions):
             self._accumulate(Activations.from_columns(positions.inputs), positions.y, -1)
-            self._cutoff = max(self._cutoff, float(positions.extra["row_key"].max()))
+            self._withdrawn = torch.cat([self._withdrawn, positions.extra["row_key"].unique()])
+
+    def without(self, positions: Iterable[Batch]) -> "Summary":
+        """A copy, less the positions of some rows."""
+        sample, other = self._sample, copy.copy(self)
+        vars(other).update({name: x.clone() for name, x in vars(self).items() if isinstance(x, Tensor)})
+        for some in positions:
+            other.withdraw(some)
+        vars(other)["_sample"] = other._kept(sample)
+        return other
 
     @property
     def count(self) -> int:
@@ -82,7 +87,10 @@ class Summary:
     @cached_property
     def _sample(self) -> Batch:
         (batch,) = self._reservoir.rows().groups
-        keep = batch.extra.get("row_key", batch.extra["key"]) > self._cutoff
+        return self._kept(batch)
+
+    def _kept(self, batch: Batch) -> Batch:
+        keep = ~torch.isin(batch.extra.get("row_key", batch.extra["key"]), self._withdrawn)
         return batch if keep.all() or not keep.any() else batch.take(keep)
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..evaluation.conformal import conformal_quantile
 from ..models.network import Network
 
 TIE = 1e-4  # copies of the row that sets the threshold must not flip with rounding
@@ -22,12 +23,18 @@ def tie_margin(network: Network, device: torch.device | None = None) -> float:
     return TF32_TIE if convolves and torch.backends.cudnn.conv.fp32_precision == "tf32" else TIE  # type: ignore[attr-defined]
 
 
-def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False, tie: float = TIE) -> float:
+def alarm_threshold(
+    scores: np.ndarray, rate: float, trained_on: bool = False, tie: float = TIE, units: np.ndarray | None = None
+) -> float:
     """The score that a new row from the same source exceeds with probability at most `rate`.
 
     This is the ⌈(n + 1)(1 − rate)⌉-th smallest score. Where n is too small to have one, a tail extends the largest.
     Rows that the model was `trained_on` look too familiar, the more so the fewer they are, so they aim lower.
+    Rows that share one of `units` count as one.
     """
+    if units is not None and (count := len(np.unique(units))) < len(units):
+        top = float(conformal_quantile(scores, 1 - rate, units) if (count + 1) * rate >= 1 else scores.max())
+        return max(top + tie * abs(top), alarm_threshold(scores, rate, trained_on, tie))
     scores = np.sort(scores.astype(np.float64))
     aim = rate * min(len(scores) / MEMORISED_ROWS, 1) if trained_on else rate
     rank = math.ceil((len(scores) + 1) * (1 - aim) - 1e-9)
@@ -39,9 +46,8 @@ def alarm_threshold(scores: np.ndarray, rate: float, trained_on: bool = False, t
             f"rate is a guess. A rate of {rate:g} needs {math.ceil(1 / rate - 1)}. Pass more validation= rows.",
             stacklevel=2,
         )
-    top = _extended(scores, aim)
-    if scores[0] > 0:  # such scores may span orders of magnitude, with a tail to match
-        top = top ** (2 / 3) * math.exp(min(_extended(np.log(scores), aim), 80) / 3)
+    # Positive scores may span orders of magnitude, with a tail to match
+    top = math.exp(min(_extended(np.log(scores), aim), 80)) if scores[0] > 0 else _extended(scores, aim)
     return float(top + tie * abs(top))
 
 

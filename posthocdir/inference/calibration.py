@@ -4,6 +4,7 @@ It needs no training row, so `update` runs it on a loaded estimator too.
 """
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import torch
 from scipy.stats import betabinom
 from torch import Tensor
 
+from ..data.batch import Batch
 from ..data.rows import Rows
-from ..fitting.context import HeldOut
+from ..fitting.context import HeldOut, folds_of
 from ..fitting.diagnostics import error_count, usual_error
 from ..fitting.positions import all_are_familiar, no_positions_error, small_batches
 from ..fitting.reference import held_columns, reference_of
@@ -20,6 +22,7 @@ from ..fitting.risk import fit_risk
 from ..fitting.row_score import fit_row_score
 from ..fitting.sketch import fit_sketch
 from ..fitting.threshold import alarm_threshold, tie_margin
+from ..models.activations import Activations
 from ..runtime import draws
 from ..runtime.arrays import Arrays, joined
 from ..tasks.answers import sampled_predictions
@@ -52,9 +55,11 @@ def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float
         [],
         _PositionScores(len(held_out.rows), all_are_familiar(predictor.network)),
     )
-    for batch, maps in held_out.seen_by(predictor.observed).maps():
-        outputs = blank.outputs(batch, maps)
-        columns.append(held_columns(outputs))
+    for judge, batch, maps in _judges(blank, held_out):
+        outputs = judge.outputs(batch, maps)
+        columns.append(
+            held_columns(outputs) | ({"groups": batch.extra["groups"].numpy()} if "groups" in batch.extra else {})
+        )
         points.append(blank.place(batch, maps))
         position_scores.add(outputs)
         if judged and "y" in outputs:
@@ -63,18 +68,36 @@ def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float
     held, fitted, tie = joined(columns), dict[str, Any](), tie_margin(predictor.observed)
     if predictor.network.task.layout.has_positions:
         fitted, held["signals"][:, 0] = position_scores.pooled(rate, tie)
+    units = held.pop("groups", None)
     earlier, located = predictor.correction, torch.cat(points)
     sketch = earlier.sketch if earlier else fit_sketch(located, predictor.network)
     held |= {} if sketch is None else {"sketches": sketch.rounded(located, earlier is None).numpy()}
     reference = reference_of(held, predictor.head.cause_names, held_out.validated, sketch)
     new = blank.replaced(
         **fitted,
-        threshold=alarm_threshold(held["signals"][:, 0], rate, not held_out.validated, tie),
+        threshold=alarm_threshold(held["signals"][:, 0], rate, not held_out.validated, tie, units),
         risk_model=fit_risk(joined(predictions)) if judged else predictor.risk_model,
         held_out_errors=error_count(held["outcomes"], usual_error(reference)) if held_out.validated else None,
         reference=reference.to(predictor.network.device),
     )
-    return _covering(new, held_out.training, len(held_out.rows)) if fitted and held_out.validated and len(held_out.training) else new
+    return (
+        _covering(new, held_out.training, len(held_out.rows))
+        if fitted and held_out.validated and len(held_out.training)
+        else new
+    )
+
+
+def _judges(predictor: Predictor, held_out: HeldOut) -> Iterator[tuple[Predictor, Batch, Activations]]:
+    """The held-out rows, each with a predictor that was not fitted on it."""
+    method: Any = predictor.method
+    heads = (predictor.head.cross_fitted(fold, held_out, predictor.false_alarm_rate) for fold in held_out.fold_heads)
+    judges = [predictor.replaced(method=method.replaced(head=head.eval())) for head in heads]
+    for batch, maps in held_out.seen_by(predictor.observed).maps():
+        if not judges:
+            yield predictor, batch, maps
+        for fold, judge in enumerate(judges):
+            if (own := folds_of(batch) == fold).any():
+                yield judge, batch.take(own), maps.take(own)
 
 
 class _PositionScores:

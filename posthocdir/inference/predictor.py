@@ -308,4 +308,4 @@ def _position_means(x: Tensor, real: Tensor | None) -> Tensor:
 
 
 def _arrays(outputs: Outputs) -> Arrays:
-    return {name: value.numpy(force=True) for name, value in on_cpu(outputs).items()}
+    return {name: value.numpy() for name, value in on_cpu(outputs).items()}

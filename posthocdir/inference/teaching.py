@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.special import ndtr
-from sklearn.cluster import KMeans
 from torch import Tensor
 
 from ..fitting.sketch import RANK, ROWS_PER_AXIS, principal_axes
-from ..fitting.statistics import class_means
+from ..fitting.statistics import class_means, clusters
 from ..runtime import draws
-from ..runtime.generators import draw_seed
 from .correction import Cloud, Kernel, Source, squared_distances
 
 # The regression
@@ -65,7 +63,7 @@ def fit_kernel(held: Tensor, others: Tensor, new: Tensor, targets: Tensor) -> tu
 def fit_cloud(points: Tensor) -> Cloud:
     """Each mean covers at least two rows, so that no file holds one."""
     count = max(1, min(MOST_CLUSTERS, len(points.unique(dim=0)) // ROWS_PER_CLUSTER))
-    cluster = torch.tensor(KMeans(count, n_init=1, random_state=draw_seed()).fit_predict(points.numpy())).long()
+    cluster = clusters(points, count)
     means, shared = class_means(points, cluster, count), cluster.bincount(minlength=count) > 1
     residuals = (points - means[cluster])[shared[cluster]]
     axes, variances = principal_axes(residuals, min(RANK, len(points) // ROWS_PER_AXIS))

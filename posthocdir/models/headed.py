@@ -34,6 +34,10 @@ class Head(FittedModule):
         """A head with whatever it sets on a `HeldOut`. It needs no training row, so `update` calls it too."""
         return self
 
+    def cross_fitted(self, fold: Any, held_out: Any, false_alarm_rate: float) -> "Head":
+        """This calibrated head, had it been fitted without some of the held-out rows, as `fold` was."""
+        return fold.calibrated(held_out, false_alarm_rate)
+
     @property
     def frozen(self) -> bool:
         """Whether it comes from an older file, so that `calibrated` cannot change it."""
@@ -83,6 +87,10 @@ class PositionHead(Head):
             return self.predict(logits, dict(zip(measured, values, strict=True)), likelihood)
 
         flat = seen.in_slices(lambda some: self.measure(some, likelihood), self.positions_at_once(seen.logits.shape[1]))
+        if not layout.has_positions:
+            return self.predict(maps.logits, flat, likelihood) | (
+                {"causes": flat["causes"]} if "causes" in flat else {}
+            )
         measured = {name: layout.unflatten(values, maps.features) for name, values in flat.items()}
         causes = {"causes": measured.pop("causes")} if "causes" in measured else {}
         return in_tiles(predict, maps.logits, *(layout.resized(x, maps.logits) for x in measured.values())) | causes

@@ -54,6 +54,8 @@ def linear_weights(
 
         origin, units = answer(torch.zeros(1, n_features)), torch.arange(n_features).split(BASIS_ROWS)
         responses = torch.cat([answer(F.one_hot(some, n_features)) for some in units])
-        return (responses - origin).T, origin[0] if origin.any() or isinstance(getattr(module, "bias", None), Tensor) else None
+        return (responses - origin).T, origin[0] if origin.any() or isinstance(
+            getattr(module, "bias", None), Tensor
+        ) else None
     weight = weight[chosen].detach().flatten(1).float().cpu()
     return weight, None if bias is None else bias[chosen].detach().float().cpu()

@@ -258,7 +258,9 @@ class Probe:
 
     def _harmless_changes(self) -> Iterator[tuple[Inputs, list[Inputs]]]:
         """Some inputs, and versions of them that a model may answer alike."""
-        rows = 1 if self.attempt({key: x[:1] for key, x in self.inputs.items()}) else 2  # a stray squeeze() fails on one
+        rows = (
+            1 if self.attempt({key: x[:1] for key, x in self.inputs.items()}) else 2
+        )  # a stray squeeze() fails on one
         for base in filter(None, (self.inputs, self.padding.shortened(self.inputs))):
             refilled = () if base is self.inputs else self.padding.refilled(base)
             yield base, [{key: x[:rows] for key, x in base.items()}, *refilled, *self.padding.longer(base)]

@@ -80,7 +80,7 @@ def _grid(x: Tensor, cells: int) -> Tensor:
     """Cell means. On the CPU a product is several times as fast as pooling."""
     if cells == 2 and not torch.compiler.is_compiling() and x.is_cpu and x.is_contiguous():
         rows, _, height, width = x.shape
-        return single(F.linear(x.view(-1, height * width), _quarters(height, width))).view(rows, -1)
+        return single(x.view(-1, height * width) @ _quarters(height, width).T).view(rows, -1)
     return F.adaptive_avg_pool2d(x, cells).flatten(1)
 
 

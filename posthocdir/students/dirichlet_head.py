@@ -1,11 +1,13 @@
-"""From activations to a Dirichlet.
+"""From activations to a Dirichlet, for every task.
 
-The teacher and the support set how much mutual information a row should have, and its evidence is chosen to give it
-that. The mean is left to the temperature, which the causes raise where they leave their clean range.
+The sum of the scores sets how much mutual information a position should have, and its evidence is chosen to give it
+that. The mean is the model's own softmax, at a temperature that the scores raise where they leave their clean range.
 """
 
 import copy
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,140 +15,195 @@ from torch import Tensor, nn
 from ..dirichlet.measures import summarise
 from ..fitting.context import FitContext, HeldOut
 from ..fitting.copies import Copies, perturbed_copies
-from ..fitting.extremes import extreme_rows
-from ..fitting.temperature import softmax_temperature
+from ..fitting.diagnostics import extreme_rows
+from ..fitting.temperature import label_scaling, softmax_temperature
 from ..models.activations import Activations
-from ..models.headed import Head, Outputs
+from ..models.headed import Outputs, PositionHead
+from ..ood import constants
+from ..ood.scores import NAMES, Scores, fit_scores
+from ..ood.weighing import WeightedSum, fit_sum
 from ..runtime.generators import draw_seed, isolated
-from ..support.discount import Discount, Support
-from ..support.training_rows import fit_support
-from ..support.weighing import fit_discount
 from ..tasks.labels import UNLABELLED
-from .evidence import MAX_LOG_EVIDENCE, PRIOR, ambiguity
-from .softening import Examples, Softening, fit_softening
+from ..tasks.likelihoods import Categorical
+from ..teachers.laplace.kronecker import head_weights
+from .adaptive_temperature import AdaptiveTemperature, Examples, fit_adaptive_temperature
+from .evidence import ambiguity, log_information, plain_doubt
+from .head import InformationNetwork
 
-GAINS = (1.0, 2.5)  # bounds on the nats that one standard deviation of the discount is worth
-MAX_LEVEL = 16.0  # of the median row, which leaves room above it in float32
-KNEES = (1.0, 2.0, 3.0, 3.5, 4.0, 4.5, 5.0)
-SUPPORTED_KNEE = 3.0  # the least where there is a discount, which takes far more evidence than a teacher does
-FLATTENED = 0.005  # the prior's share of the held-out rows' mean, at most, which bounds its cost in NLL
-
-
-class Doubt(NamedTuple):
-    logits: Tensor
-    lost: Tensor  # (rows,), the log of the mutual information that each row should have, but for a constant
-    z: Tensor  # (rows, causes), in deviations where there is a discount. With no floor, so a monitor sees all
+MEASURED_VALUES = 2**19  # positions × prototypes at a time
+RIVAL = NAMES.index("rival_class")
 
 
-class DirichletHead(Head):
-    student: nn.Module  # from Activations to the ln e that imitates the teacher, shaped (rows, 1)
-    support: Support | None
-    discount: Discount | None
-    softening: Softening | None
+class DirichletHead(PositionHead):
+    student: nn.Module  # from `Activations` to the ln e that imitates the teacher, shaped (positions, 1)
+    scores: Scores | None  # None where the teacher's is the only one
+    weighing: WeightedSum | None
+    adaptive: AdaptiveTemperature | None
+    slopes: Tensor | None  # of each label's logit, where each has a sigmoid, after the temperature
+    offsets: Tensor | None
     seed: int  # of the perturbed copies, so that the same rows calibrate it alike
-    gain: float = 1.0
-    level: float = 0.0  # the ln e of a row that loses none, if its class is plain
+    single: bool  # whether a row has one prediction. Its score is then its mutual information, and otherwise the sum
+    plain: float  # `plain_doubt` of one prediction
+    knee: Sequence[float]  # as in a `Recipe`
+    steps: int
     temperature: float = 1.0
-    prior: float = PRIOR
-    knee: float = KNEES[0]  # x nats under it, e is divided by 1 + tail · x, so that the mean is hardly flattened
-    tail: float = 1.0
-    max_log_evidence: float = MAX_LOG_EVIDENCE
-    steps: int = 2  # toward the e that gives a row its mutual information, and one more where classes are many
+    gain: float = 1.0  # the nats of mutual information that one unit of the sum is worth
+    level: float = 0.0  # the ln e of a position whose sum is 0, if its class is plain
+    prior: float = constants.PRIOR
+    in_doubt: float = constants.IN_DOUBT
+    max_log_evidence: float = constants.MAX_LOG_EVIDENCE
 
-    def measures(self, seen: Activations, label: Tensor | None = None) -> Tensor:
-        """A column for each cause, the teacher's first. `label` is the predicted class, if that is to hand."""
-        evidence = self.student(seen).clamp_max(self.max_log_evidence).exp()
-        teacher = (ambiguity(evidence, seen.logits.softmax(1), self.prior) / (evidence + self.prior)).log()
-        if self.support is None:
-            return teacher
-        return self.support.measures(seen, seen.logits.argmax(1) if label is None else label, teacher[:, 0])
+    def raw_scores(self, seen: Activations) -> Tensor:
+        """A column for each of `cause_names`, the teacher's first."""
+        student, scores = self.student, self.scores
+        if isinstance(student, InformationNetwork):
+            teacher = student.output(seen)
+        else:
+            teacher = log_information(student(seen), seen.logits.softmax(1))
+        return teacher if scores is None else scores(seen, teacher)
 
-    def doubt(self, logits: Tensor, measures: Tensor, label: Tensor | None = None) -> Doubt:
-        if (discount := self.discount) is None:
-            return Doubt(logits, measures[:, 0], measures)
-        z, label = discount.deviations(measures), logits.argmax(1) if label is None else label
-        return Doubt(logits, self.gain * discount.total(z.clamp_min(discount.lowest), label), z)
+    def _summed(self, raw: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The standardised scores, and their sum."""
+        if (weighing := self.weighing) is None:
+            return raw, raw[:, :1]
+        return (z := weighing.standardised(raw)), weighing(z, logits)
 
-    def evidence(self, doubt: Doubt) -> tuple[Tensor, Tensor]:
-        """e, shaped (rows, 1), and the probabilities that it is spread over."""
-        logits, softening = doubt.logits / self.temperature, self.softening
-        probs = (logits if softening is None else logits / softening.factor(doubt.z)).softmax(1)
-        wanted = (self.level - doubt.lost[:, None]).clamp_max(self.max_log_evidence)
-        kept = wanted.clamp_min(self.knee)
-        plain = kept.exp() / (self.tail * (kept - wanted) + 1)
-        evidence = plain / torch.linalg.vector_norm(probs, dim=1, keepdim=True).square()  # by the classes in doubt
-        for _ in range(self.steps + (probs.shape[1] > 32)):
-            evidence = plain * ambiguity(evidence, probs, self.prior)
-        return evidence, probs
+    def measure(self, seen: Activations, likelihood: Categorical) -> Outputs:
+        z, total = self._summed(self.raw_scores(seen), seen.logits)
+        if self.weighing is None:
+            return {"sum": total, "causes": z}
+        found = {"sum": total, "causes": z[:, :-1]} | ({} if likelihood.independent else {"rival": z[:, RIVAL]})
+        return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive(z)}
 
-    def forward(self, seen: Activations) -> Outputs:
-        label = seen.logits.argmax(1)
-        evidence, probs = self.evidence(doubt := self.doubt(seen.logits, self.measures(seen, label), label))
-        alpha = evidence * probs + self.prior / probs.shape[1]
-        return {"label": label, **summarise(alpha, has_prior=True), "causes": doubt.z}
+    def _plain_evidence(self, total: Tensor) -> Tensor:
+        """The e of a plain position. Under the knee it falls slowly, so that the prior hardly flattens the mean."""
+        wanted, (knee, slope) = torch.rsub(total, self.level, alpha=self.gain), self.knee
+        return wanted.clamp(knee, self.max_log_evidence).exp() / torch.rsub(
+            wanted, 1 + slope * knee, alpha=slope
+        ).clamp_min(1)
+
+    def _evidence(self, total: Tensor, probs: Tensor) -> Tensor:
+        evidence = plain = self._plain_evidence(total)
+        for _ in range(min(self.steps, 8)):
+            factor = ambiguity(evidence, probs, self.plain, self.in_doubt)
+            evidence = plain * (
+                factor if factor.shape == plain.shape else factor.mean(2, keepdim=True)
+            )  # labels share it
+        return evidence
+
+    def _probs(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Tensor:
+        logits = logits / self.temperature
+        if "sharpness" in measured:
+            logits = logits * measured["sharpness"]
+        if self.slopes is not None and self.offsets is not None:
+            logits = torch.addcmul(self.offsets, self.slopes, logits.movedim(1, -1)).movedim(-1, 1)
+        return likelihood.choices(logits).softmax(1)
+
+    def predict(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Outputs:
+        probs, total = self._probs(logits, measured, likelihood), measured["sum"]
+        evidence = self._evidence(total[:, :, None] if likelihood.independent else total, probs)
+        outputs = summarise((evidence * probs).add_(self.prior / probs.shape[1]), has_prior=True)
+        outputs |= {"label": likelihood.label(logits)} | ({} if self.single else {"score": total[:, 0]})
+        return outputs | ({"rival": measured["rival"]} if "rival" in measured else {})
+
+    def positions_at_once(self, outputs: int) -> int:
+        return MEASURED_VALUES // max(0 if self.scores is None else len(self.scores.space.squared_lengths), 128) + 256
 
     @property
     def cause_names(self) -> list[str]:
-        return ["teacher"] if self.support is None else self.support.names
+        return ["teacher"] if self.scores is None else self.scores.names
 
     def coordinates(self, seen: Activations) -> Tensor:
-        """Where distances are measured: in the joint space of all depths, or else in the last features."""
-        return seen.features if self.support is None else self.support.coordinates(self.support.prepared(seen))
+        return seen.features if self.scores is None else self.scores.space.coordinates((*seen.layers, seen.features))
 
-    def explain(self, seen: Activations) -> dict[str, Tensor]:
-        """The log evidence that each cause takes, and what is given back. They add up to `level` − ln e."""
-        doubt = self.doubt(seen.logits, self.measures(seen))
-        parts = {"teacher": doubt.lost}
-        if self.discount is not None and self.support is not None:
-            z = doubt.z.clamp_min(self.discount.lowest)
-            named = self.discount.explain(z, seen.logits.argmax(1), self.support.names)
-            parts = {name: self.gain * part for name, part in named.items()}
-        return {**parts, "given_back": self.level - doubt.lost - self.evidence(doubt)[0][:, 0].log()}
+    def explain(self, seen: Activations) -> Outputs:
+        """The log evidence that each score takes. With what is given back, they add up to `level` − ln e."""
+        z, total = self._summed(self.raw_scores(seen), seen.logits)
+        terms = {"teacher": total[:, 0]} if self.weighing is None else self.weighing.parts(z, seen.logits)
+        parts = {name: self.gain * term for name, term in terms.items()}
+        if not self.single:
+            return parts
+        evidence = self._evidence(total, self._probs(seen.logits, self.measure(seen, Categorical()), Categorical()))
+        return parts | {"given_back": (self.level - self.gain * total - evidence.log())[:, 0]}
+
+    def cross_fitted(self, fold: Any, held_out: HeldOut, false_alarm_rate: float) -> "DirichletHead":
+        return self.replaced(student=fold.student, scores=fold.scores)
 
     def calibrated(self, held_out: HeldOut, false_alarm_rate: float) -> "DirichletHead":
-        """The head with its discount, its level of evidence and its temperatures set on these rows."""
+        """With its weights, its level of evidence and its temperatures set on these rows."""
         with isolated(self.seed):
             ordinary = ~extreme_rows(held_out.activations, "validation" if held_out.validated else "held-out")
-            seen, labels = held_out.activations.take(ordinary), held_out.calibration_labels
-            copies = None if self.support is None else perturbed_copies(held_out.rows.where(ordinary), held_out.network)
-            blank = _uncalibrated(copy.deepcopy(self.student).cpu(), copy.deepcopy(self.support), self.seed)
-            return _calibrate(blank.cpu(), seen, None if labels is None else labels[ordinary], copies)
-
-
-def _uncalibrated(student: nn.Module, support: Support | None, seed: int) -> DirichletHead:
-    return DirichletHead(student=student, support=support, discount=None, softening=None, seed=seed)
+            copies = None
+            if self.scores is not None and self.single:
+                copies = perturbed_copies(held_out.rows.where(ordinary), held_out.network)
+            fitted = {"student": copy.deepcopy(self.student).cpu(), "scores": copy.deepcopy(self.scores)}
+            blank = dict.fromkeys(("weighing", "adaptive", "slopes", "offsets"))
+            return _calibrate(self.replaced(**fitted, **blank).cpu(), held_out, ordinary, copies)
 
 
 @torch.no_grad()
 def dirichlet_head(student: nn.Module, context: FitContext, support: bool) -> DirichletHead:
     """All that the head learns from the training rows. It answers once it has been calibrated."""
-    return _uncalibrated(student, fit_support(context.network, context.summary) if support else None, draw_seed())
+    network, scores, recipe = context.network, None, constants.RECIPES[context.network.task.name]
+    if support:
+        summary, readings = context.summary, [network.readers[slot].reading for slot in network.layer_slots]
+        ordinary, weights = ~extreme_rows(summary.sample, "training"), head_weights(network, summary)[0]
+        seen, y = summary.sample.take(ordinary), summary.sample_classes[ordinary]
+        scores = fit_scores(seen, y, readings, weights, summary.class_counts, recipe.prototypes)
+    return DirichletHead(
+        student=student,
+        scores=scores,
+        **dict.fromkeys(("weighing", "adaptive", "slopes", "offsets")),
+        seed=draw_seed(),
+        single=network.task.single,
+        plain=plain_doubt(2 if network.task.likelihood.independent else network.n_classes),
+        knee=list(recipe.knee if support else constants.TEACHER_KNEE),
+        steps=constants.STEPS if network.task.single or not support else 0,  # over a map they would cost much
+    )
 
 
-def _calibrate(head: DirichletHead, seen: Activations, labels: Tensor | None, copies: Copies | None) -> DirichletHead:
-    logits, held = seen.logits, head.measures(seen)
-    moved = None if copies is None else head.measures(copies.seen)
-    if head.support is not None:
-        misled = None if moved is None or copies is None else moved[copies.misled(logits)]
-        gain = float(held[:, 0].std(correction=0).clamp(*GAINS))
-        head = head.replaced(discount=fit_discount(head.support, held, logits.argmax(1), misled), gain=gain, tail=0.25)
-        # The median row gets the teacher's median mutual information
-        head.level = min(-float(held[:, 0].median()), MAX_LEVEL) + float(head.doubt(logits, held).lost.median())
-    doubt = head.doubt(logits, held)
+def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies: Copies | None) -> DirichletHead:
+    task, seen, labels = held_out.network.task, held_out.activations.take(ordinary), held_out.calibration_labels
+    logits, folds, labels = (
+        seen.logits,
+        held_out.positions.extra["fold"][ordinary],
+        None if labels is None else labels[ordinary],
+    )
+    heads = [head.cross_fitted(copy.deepcopy(fold).cpu(), held_out, 0) for fold in held_out.fold_heads] or [head]
 
-    def flattened(rows: Doubt) -> Tensor:
-        return head.prior / (head.evidence(rows)[0][:, 0] + head.prior)
+    def raw_scores(rows: Activations, own_folds: Tensor) -> Tensor:
+        """Each row's, by a fit that did not see it."""
+        found = torch.empty(len(own_folds), len(head.cause_names))
+        for fold, fitted in enumerate(heads):
+            for some in (own_folds == fold).nonzero()[:, 0].split(2048):
+                found[some] = fitted.raw_scores(rows.take(some)) if len(some) else found[:0]
+        return found
 
-    for head.knee in (knee for knee in KNEES if head.support is None or knee >= SUPPORTED_KNEE):
-        if flattened(doubt).mean() <= FLATTENED:
-            break
-    head.temperature = softmax_temperature(logits, labels, flattened(doubt))
-    if labels is None or copies is None or moved is None or head.support is None:
-        return head
+    held, moved = raw_scores(seen, folds), None if copies is None else raw_scores(copies.seen, folds[copies.source])
+    head.level = math.log(head.plain)  # with no other score, each position gets the teacher's mutual information
+    if head.scores is not None:
+        misleading = None if moved is None or copies is None else moved[copies.misled(logits)]
+        weighing = fit_sum(head.scores, held, misleading, constants.RECIPES[task.name].weights, relieve=task.single)
+        gain = float(held[:, 0].std(correction=0).clamp(*constants.GAINS))
+        median = min(head.level - float(held[:, 0].median()), constants.MAX_MEDIAN_LOG_EVIDENCE)  # the teacher's, too
+        level = median + gain * float(weighing(weighing.standardised(held), logits).median())
+        head = head.replaced(weighing=weighing, gain=gain, level=level)
 
-    def examples(rows: Doubt, y: Tensor) -> Examples:
-        columns = rows.logits / head.temperature, rows.z, y, flattened(rows)
+    def examples(rows: Tensor, raw: Tensor, y: Tensor) -> Examples:
+        z, total = head._summed(raw, rows)
+        evidence = head._evidence(total, (rows / head.temperature).softmax(1))[:, 0]
+        columns = rows / head.temperature, z, y, head.prior / (evidence + head.prior)
         return Examples(*(column[y != UNLABELLED] for column in columns))
 
-    shifted = examples(head.doubt(copies.seen.logits, moved), copies.labels(labels))
-    return head.replaced(softening=fit_softening(head.support.names, examples(doubt, labels), shifted, copies.images))
+    head.temperature = 1.0
+    if labels is None:
+        return head
+    if task.likelihood.independent:
+        slopes, offsets = label_scaling(logits / held_out.temperature, labels)
+        return head.replaced(temperature=held_out.temperature, slopes=slopes, offsets=offsets)
+    clean = examples(logits, held, labels)
+    head.temperature = softmax_temperature(clean.logits, clean.labels, clean.flattened)
+    if copies is None or moved is None or head.weighing is None:
+        return head
+    clean, shifted = examples(logits, held, labels), examples(copies.seen.logits, moved, copies.labels(labels))
+    return head.replaced(adaptive=fit_adaptive_temperature(head.weighing.names, clean, shifted))

@@ -19,10 +19,13 @@ from ..runtime import draws
 from ..runtime.arguments import check_choice, check_count
 from ..runtime.fitted import FittedModule
 from ..runtime.progress import progress
+from ..tasks.masks import MASKED, on_offer
+from .evidence import LEAST_LOG_INFORMATION, matching_log_evidence
 from .protocol import Lessons
-from .targets import LOSSES, lesson, matching_log_evidence, regulariser
+from .targets import LOSSES, lesson, regulariser
 
 TOP_CLASSES = 5
+ABSENT = -30.0  # the log-probability that stands for a class that is not on offer
 WIDTH = 64
 MAX_VALUES = 2**20  # rows × classes, or rows × features / 16
 FEWEST_ROWS = 512
@@ -42,19 +45,37 @@ class EvidenceNetwork(FittedModule):
     @staticmethod
     def inputs(seen: Activations) -> Tensor:
         top = seen.logits.log_softmax(1).topk(min(TOP_CLASSES, seen.logits.shape[1])).values
-        return torch.cat([seen.features, top], 1)
+        return torch.cat([seen.features, top if (offered := on_offer(top)) is None else top.where(offered, ABSENT)], 1)
 
-    def forward(self, seen: Activations) -> Tensor:
+    def output(self, seen: Activations) -> Tensor:
         hidden = torch.addmm(self.hidden_bias, self.inputs(seen), self.hidden_weight).relu()
         return torch.addmm(self.output_bias, hidden, self.output_weight)
 
+    def forward(self, seen: Activations) -> Tensor:
+        return self.output(seen)
 
-def fit_evidence(seen: Activations, target: Tensor, loss: str, schedule: Schedule) -> EvidenceNetwork:
-    """Train on standardised inputs and outputs, then fold both scalings into the weights."""
+
+class InformationNetwork(EvidenceNetwork):
+    """The same network, whose `output` is the logarithm of the teacher's mutual information itself."""
+
+    def forward(self, seen: Activations) -> Tensor:
+        return matching_log_evidence(seen.logits.softmax(1), self.output(seen).exp())
+
+
+def fit_evidence(
+    seen: Activations, target: Tensor, loss: str, schedule: Schedule, direct: bool = False
+) -> EvidenceNetwork:
+    """Train on standardised inputs and outputs, then fold both scalings into the weights.
+
+    With `direct`, a `target` of mutual information is learnt as it is, and not through the evidence that gives it.
+    """
     x, logits = EvidenceNetwork.inputs(seen), seen.logits
     if loss == "mutual_information":
-        pieces = zip(logits.softmax(1).split(1024), target.split(1024), strict=True)
-        target = torch.cat([matching_log_evidence(probs, information) for probs, information in pieces])
+        target = (
+            target.log().clamp_min(LEAST_LOG_INFORMATION)
+            if direct
+            else matching_log_evidence(logits.softmax(1), target)
+        )
         centre, spread, logits = float(target.median()), float(target.std(correction=0)), logits[:, :0]
     else:
         few = logits[::8], target[::8]
@@ -74,7 +95,7 @@ def fit_evidence(seen: Activations, target: Tensor, loss: str, schedule: Schedul
     rows = Rows([Batch({"x": (x - mean) / scale}, extra={"logits": logits, "target": target})])
     train(network, objective, rows, schedule, description="Distilling")
     weight = hidden.weight.detach() / scale
-    return EvidenceNetwork(
+    return (InformationNetwork if direct and loss == "mutual_information" else EvidenceNetwork)(
         hidden_weight=weight.T.contiguous(),
         hidden_bias=hidden.bias.detach() - weight @ mean,
         output_weight=spread * output.weight.detach().T.contiguous(),
@@ -97,7 +118,11 @@ def kept_rows(sample: Activations, count: int, mixed: bool) -> Activations:
         return rows
     first, second = (rows.take(draws.randint(len(rows.logits), (count,))) for _ in range(2))
     share = 0.6 * draws.rand(count, 1)
-    logits, features = first.logits.lerp(second.logits, share), first.features.lerp(second.features, share)
+    masked = torch.minimum(first.logits, second.logits) == MASKED
+    logits, features = (
+        first.logits.lerp(second.logits, share).where(~masked, first.logits),
+        first.features.lerp(second.features, share),
+    )
     return Activations.join([rows, first._replace(logits=logits, features=features)])
 
 
@@ -190,7 +215,7 @@ class HeadStudent(BaseEstimator):
         for batch in progress(batches, "Querying the teacher", context.verbose):
             parts.append(_queried(teacher, network, batch, self.loss, most))
         found, targets = zip(*parts, strict=True)
-        return fit_evidence(Activations.join(found), torch.cat(targets), self.loss, self._schedule)
+        return fit_evidence(Activations.join(found), torch.cat(targets), self.loss, self._schedule, direct=True)
 
     @property
     def _schedule(self) -> Schedule:

@@ -25,10 +25,11 @@ from ..runtime.arguments import check_choice, check_count, check_positive
 from ..runtime.generators import borrowed
 from ..tasks.masks import mean_logit
 from ..teachers.weights import working_copy
+from .evidence import matching_log_evidence
 from .head import HeadStudent, fit_evidence
 from .loader import Augmentation, DistillationLoader, harmless_augmentation
 from .protocol import Lessons
-from .targets import EXPECTATIONS, LOSSES, lesson, matching_log_evidence, regulariser
+from .targets import EXPECTATIONS, LOSSES, lesson, regulariser
 
 MANY_CLASSES = 20  # past this, the likelihood spends most of its gradient on the least likely ones
 WARM_ROWS, HELD_ROWS = 4096, 1024  # each with as many views

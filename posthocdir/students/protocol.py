@@ -11,7 +11,7 @@ from ..dirichlet.measures import summarise_samples
 from ..fitting.context import FitContext
 from ..fitting.read import SAMPLE_ROWS
 from ..inference.sampling import query
-from .targets import matching_log_evidence
+from .evidence import matching_log_evidence
 
 
 class Lesson(NamedTuple):
@@ -45,7 +45,7 @@ class Lessons:
 class Student(Protocol):
     """Anything that learns how much evidence each row has. It needs no base class.
 
-    The distiller adds the discount, the temperature and the threshold. One that has ``check_settings()`` gets that
+    The distiller adds the other scores, the temperature and the threshold. One that has ``check_settings()`` gets that
     call before any work is done.
     """
 

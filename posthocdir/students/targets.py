@@ -15,17 +15,16 @@ from ..dirichlet.losses import (
     negative_log_likelihood,
     proxy_concentration,
 )
-from ..dirichlet.measures import epistemic_with_prior, summarise_samples
+from ..dirichlet.measures import summarise_samples
 from ..inference.sampling import own_predictor, query
 from ..models.activations import Activations
 from ..models.network import Network
+from ..ood.constants import MAX_LOG_EVIDENCE, PRIOR
 from ..runtime.precision import like, wide
 from ..teachers.laplace.kronecker import KroneckerHead
-from .evidence import MAX_LOG_EVIDENCE, PRIOR, concentration
 
 LOSSES = ("mutual_information", "likelihood", "reverse_kl")
 EXPECTATIONS = ("auto", "closed_form", "sampled")
-MAX_TARGET = 20.0  # ln e; a teacher's samples say nothing finer
 
 
 @torch.no_grad()
@@ -61,16 +60,6 @@ def lesson(
         else:
             targets.append(logits.double().log_softmax(2).mean(1).float())
     return {"mean": torch.cat(means), "target": torch.cat(targets)}
-
-
-def matching_log_evidence(probs: Tensor, information: Tensor) -> Tensor:
-    """The ln e at which the Dirichlet around `probs` has the given mutual information, by bisection."""
-    low, high = torch.full_like(information, -3.0), torch.full_like(information, MAX_TARGET)
-    for _ in range(11):
-        middle = (low + high) / 2
-        diffuse = epistemic_with_prior(concentration(middle, probs))[:, None] > information
-        low, high = torch.where(diffuse, middle, low), torch.where(diffuse, high, middle)
-    return (low + high) / 2
 
 
 def regulariser(loss: str, logits: Tensor, log_evidence: Tensor, target: Tensor, prior: bool = True) -> Tensor:

@@ -2,17 +2,10 @@
 
 import numpy as np
 
-from ..results import Uncertainty
 from ..runtime import draws
 from ..runtime.arrays import Arrays, row_means, spread_over
 from .labels import UNLABELLED
 from .likelihoods import Categorical
-from .task import TASKS, Task
-
-
-def task_of(result: Uncertainty) -> Task:
-    """That of a result with several predictions in a row."""
-    return TASKS["multilabel" if result.mask is None else "tokens" if result.mask.ndim == 2 else "pixels"]
 
 
 def padding_of(name: str, classes: int) -> float:

@@ -24,6 +24,15 @@ class Categorical:
         """From the model's outputs along `axis` to classes along it."""
         return logits
 
+    def label(self, logits: Tensor) -> Tensor:
+        """The model's own choice, from its outputs on the second axis."""
+        if logits.ndim == 2 or not logits.is_cpu:
+            return logits.argmax(1)
+        last = logits.shape[1] - 1  # across a map, `argmax` takes several times as long as the first gap of zero does
+        rank = torch.arange(last, -1, -1, dtype=logits.dtype).view(-1, *[1] * (logits.ndim - 2))
+        gaps = (logits - logits.amax(1, keepdim=True)).sign()
+        return (last - torch.add(rank, gaps, alpha=last + 1).amax(1).nan_to_num(0.0)).clamp_max(last).long()
+
     def per_position(self, values: Tensor) -> Tensor:
         """One value for each position, from one for each prediction."""
         return values
@@ -87,6 +96,9 @@ class Bernoulli(Categorical):
 
     def choices(self, logits: Tensor, axis: int = 1) -> Tensor:
         return torch.stack([torch.zeros_like(logits), logits], axis)
+
+    def label(self, logits: Tensor) -> Tensor:
+        return (logits > 0).long()
 
     def per_position(self, values: Tensor) -> Tensor:
         return values.mean(1)

@@ -9,7 +9,12 @@ MASKED = -1e8  # what every such logit becomes. It has no probability at any tem
 
 def _may_be_masked(logits: Tensor) -> bool:
     """Only the CPU is asked. An accelerator would have to wait for the answer, and an export cannot branch."""
-    return torch.compiler.is_compiling() or not logits.is_cpu or not logits.numel() or not logits.min().item() > FILL
+    if torch.compiler.is_compiling() or not logits.is_cpu:
+        return True
+    try:
+        return not logits.detach().numpy().min() > FILL
+    except (RuntimeError, TypeError, ValueError):  # under `vmap` there are no values to see
+        return True
 
 
 def with_masks(logits: Tensor) -> Tensor:

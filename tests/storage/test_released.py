@@ -96,7 +96,9 @@ def test_the_files_cover_all_fifty_released_classes():
 
 
 # Errors are found by `risk` since it exists. A call that leaves these out still runs, and keeps its guarantee.
-NEW_DEFAULTS = {f"{name} KEYWORD_ONLY = 'total'": f"{name} KEYWORD_ONLY = 'risk'" for name in ("measure",)}
+NEW_DEFAULTS = {
+    f"{name} KEYWORD_ONLY = 'total'": f"{name} KEYWORD_ONLY = 'risk'" for name in ("measure", "error_measure")
+}
 
 
 def test_released_signatures_still_hold():

@@ -1,7 +1,6 @@
 """What holds for pixels, tokens and several labels alike."""
 
 import copy
-import json
 import pickle
 from contextlib import nullcontext
 
@@ -10,12 +9,11 @@ import pytest
 import torch
 from problems import assert_same, blobs, mlp
 from sklearn.frozen import FrozenEstimator
-from sklearn.metrics import roc_auc_score
 from task_problems import PARTS, default_for, inputs_of, labels_of, problem
 from torch import nn
 
 import posthocdir
-from posthocdir import SGLD, SWAG, DirichletDistiller, Ensemble, HeadStudent, Laplace, MCDropout, compare, load, methods
+from posthocdir import SGLD, SWAG, DirichletDistiller, Ensemble, HeadStudent, Laplace, MCDropout, load, methods
 from posthocdir.dirichlet import epistemic_uncertainty, total_uncertainty
 from posthocdir.methods import KNN, Mahalanobis, Softmax
 
@@ -169,46 +167,7 @@ def test_sets_miss_the_stated_share_of_each_row(task, by_class):
 
 
 @every_task
-def test_the_monitor_counts_rows_and_estimates_the_accuracy_of_places(task, tmp_path):
-    p, uq = problem(task), default_for(task)
-    monitor, data = uq.monitor(window=200), p.draw(200)
-    status, result, y = monitor.observe(data), uq.predict_uncertainty(data), labels_of(data)
-    accuracy = np.mean([(a == b)[b >= 0].mean() for a, b in zip(result.label, y.numpy(), strict=True)])
-    assert status.rows == 200 and not status.drifted and abs(status.accuracy - accuracy) < 0.03
-    status = monitor.observe(result, y, seen_before=True)
-    assert (status.rows, status.labelled) == (200, 200) and abs(status.accuracy - accuracy) < 0.01
-    monitor.save(tmp_path / "monitor")
-    status = load(tmp_path / "monitor", p.model).observe(strange := p.unfamiliar(100), labels_of(strange))
-    assert status.drifted and 180 <= status.since <= 220
-    assert not uq.monitor(reference=p.draw(100)).observe(data).drifted
-    with pytest.raises(ValueError, match="200 rows but y has 5"):
-        monitor.observe(data, y[:5])
-
-
 @every_task
-def test_the_report_pools_places_and_resamples_rows(task):
-    p = problem(task)
-    uq, data = copy.copy(default_for(task)).conformalize(p.draw(100)), p.draw(60)
-    options = {"domains": {"again": p.draw(20)}, "n_resamples": 40, "token_names": lambda ids: [f"<{i}>" for i in ids]}
-    report = compare({"ours": uq}, data, {"<strange>": p.unfamiliar(20)}, **options)
-    numbers, result, y = json.loads(json.dumps(report.to_dict())), uq.predict_uncertainty(data), labels_of(data).numpy()
-    test, wrong = numbers["estimators"]["ours"]["test"], (result.label != y)[y >= 0]
-    assert (test["rows"], test["places"]) == (60, len(wrong)) and test["accuracy"] == pytest.approx(1 - wrong.mean())
-    assert test["nll"] == pytest.approx(nll(task, result.probs, labels_of(data)), 1e-4)
-    assert test["error_auroc"] == pytest.approx(roc_auc_score(wrong, result.total[y >= 0]))
-    assert numbers["softmax"]["test"]["nll"] == pytest.approx(nll(task, own_probs(p, data), labels_of(data)), 1e-4)
-    report.check(min_accuracy=0.7, min_ood_auroc=0.9, min_set_coverage=0.8)
-    page = report.to_html()
-    expected = {"pixels": "predicted classes", "tokens": "&lt;1&gt;", "multilabel": "By label"}[task]
-    assert (
-        expected in page and "&lt;strange&gt;" in page and "<strange>" not in page and "Prediction sets" in str(report)
-    )
-    if task == "pixels":  # twice the pixels and no more rows: the interval must not shrink
-        wide = uq.report([torch.cat([part, part], -1) for part in data], n_resamples=40).to_dict()
-        widths = [np.diff(t["intervals"]["nll"]) for t in (test, wide["estimators"]["DirichletDistiller"]["test"])]
-        assert widths[1] > 0.85 * widths[0]
-
-
 @every_task
 def test_bad_values_are_refused_and_huge_ones_flagged(task):
     p, uq = problem(task), default_for(task)

@@ -4,10 +4,16 @@ from typing import Any
 
 # A part's name in format 2, and its name in format 3 where that differs
 CLASSES = {"task/predictor": "predictor", "task/network": "network", "task/signature": "signature"}
+CLASSES |= {
+    name: f"format-2/{name}"
+    for name in ("depth", "dirichlet-head", "discount", "prototypes", "softening", "support", "task/head")
+}
+CAUSE = "cause/"  # starts the names of the scores' classes, which are now one
 
 # By the names of format 3: the fields that were renamed, and those that are new, at values that keep the old answers
 RENAMED: dict[str, dict[str, str]] = {"network": {"task": "task_key"}}
 UNSAID: dict[str, dict[str, Any]] = {
+    "format-2/cause": dict.fromkeys(["longest", "largest", "turn", "means", "whitener", "rest", "depth", "cells"]),
     "network": {"task_key": None, "logit_style": None, "stride": [], "pad_value": None, "options": False},
     "signature": {"task": None, "stored": False, "preprocessed": False, "apart": [], "label_names": []},
     "predictor": {"position_threshold": 0.0, "row_score": None, "risk_model": None},
@@ -16,6 +22,8 @@ UNSAID: dict[str, dict[str, Any]] = {
 
 def migrate(document: dict) -> None:
     for part in document["parts"]:
+        if part["class"].startswith(CAUSE):
+            part["fields"]["kind"], part["class"] = part["class"].removeprefix(CAUSE), "format-2/cause"
         name = part["class"] = CLASSES.get(part["class"], part["class"])
         fields = {RENAMED.get(name, {}).get(field, field): value for field, value in part["fields"].items()}
         part["fields"] = {**UNSAID.get(name, {}), **fields}

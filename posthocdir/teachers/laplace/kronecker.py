@@ -20,7 +20,6 @@ from torch.quasirandom import SobolEngine
 from ...fitting.context import HeldOut
 from ...fitting.statistics import leading_spectrum
 from ...fitting.summary import Summary
-from ...fitting.temperature import softmax_temperature
 from ...inference.sampling import SampledHead
 from ...models.activations import Activations
 from ...models.network import Network
@@ -118,7 +117,7 @@ def _validated_precision(posterior: Callable[[float], KroneckerHead], least: flo
     """
     seen, labels = held_out.activations, held_out.calibration_labels
     choices = partial(held_out.network.task.likelihood.choices, axis=-1)
-    temperature = softmax_temperature(choices(seen.logits).flatten(0, -2), None if labels is None else labels.flatten())
+    temperature = held_out.temperature
     rows = draws.randperm(len(seen.logits))[: min(JUDGING_ROWS, max(JUDGING_VALUES // seen.logits.shape[1], 64))]
     seen = seen._replace(layers=()).take(rows)
     truth = choices(seen.logits / temperature).softmax(-1)

@@ -1,0 +1,50 @@
+"""Every constant that the default's answers depend on. docs/method.md gives the formulas that they enter."""
+
+from typing import NamedTuple
+
+# The joint space
+FIT_ROWS = 10_000  # that it is fitted on, taken first from the rare classes
+AXES = 32  # principal axes of each depth
+WEIGHTS_SHARE = 0.5  # of the variance between class means that the last layer's weights are expected to explain
+RIDGE = 0.01  # added to a layer's covariance, in its mean variance, and more where rows are fewer than channels
+ROWS_PER_PROTOTYPE = 3  # the fewest, on average
+
+# The sum
+SUMMED = ("teacher", "alignment", "logit_size", "prototypes", "layers")
+LOWEST = -4.0  # of a standardised score, so that none can outvote the rest
+STIFFNESS = 0.005  # of the prior that holds the logarithm of each weight to its usual value
+LONGEST_INPUT = 8.0  # times the longest training row, past which an input is out of range
+LARGEST_LOGITS = 0.99  # the quantile of the training rows' margins, past which the logits are out of range
+OUT_OF_RANGE = 8.0  # standard deviations of the sum, for each factor of e past either limit
+RARE_SHARE = 0.7  # of an even share of the rows, under which a class is rare
+RELIEF = 1.3  # standard deviations that its rows get back, for each factor of e by which it is rarer
+
+# The Dirichlet
+PRIOR = 0.3  # observations, shared evenly among the classes
+GAINS = (1.0, 2.5)  # bounds on the nats of mutual information that a standard deviation of the sum is worth
+MAX_LOG_EVIDENCE = 27.0
+MAX_MEDIAN_LOG_EVIDENCE = 16.0  # which leaves room above the median row in float32
+IN_DOUBT = 0.2  # the evidence at which a class counts as half in doubt
+STEPS = 2  # toward the evidence that gives a row its mutual information
+TEACHER_KNEE = (1.0, 1.0)  # a `Recipe`'s knee where the teacher is the only score
+
+# The adaptive temperature
+CLEAN_WEIGHT = 3.0  # of the clean rows' loss, against the perturbed copies'
+CLEAN_CHANGE = 0.004  # nats: the most that it may move the clean rows' probabilities, on average
+POWER_RIDGE = 0.01
+
+
+class Recipe(NamedTuple):
+    """What differs between tasks."""
+
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0, 1.0)  # the usual ones of `SUMMED`
+    prototypes: int = 512  # shared equally among the classes, with at least one each
+    knee: tuple[float, float] = (4.0, 0.25)  # (k, s): x nats under ln e = k, e is divided by 1 + s x, and not by exp x
+
+
+RECIPES = {  # where a row has many predictions most are easy, and the prior must flatten them less
+    None: Recipe(),
+    "pixels": Recipe((1.0, 1.0, 1.0, 1.0, 1.0), 64, (7.0, 0.25)),
+    "tokens": Recipe(knee=(7.0, 0.25)),
+    "multilabel": Recipe(knee=(7.0, 0.25)),
+}

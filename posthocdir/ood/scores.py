@@ -1,0 +1,92 @@
+"""The scores of a row, each higher for the unfamiliar.
+
+With φ the last features, and m the margin of the top logit over the mean logit:
+
+- "teacher": the logarithm of the teacher's mutual information.
+- "alignment": −m / ‖φ‖. The features point toward no class in particular.
+- "logit_size": −m. Unlike the energy score of Liu et al. (2020), this ignores a shift of all logits.
+- "prototypes": ln d², for the distance d to the predicted class's nearest prototype in the joint space.
+- "rival_class": ln (d² / r²), for the distance r to the nearest of another class. It tells errors, and is not summed.
+- "input_scale": ln ‖x‖, since a leading normalisation hides the size of an input x from every layer.
+- "large_logits": ln m. Far from its data a network's logits grow without bound (Hein et al., 2019).
+- "layers:<name>": the logarithm of an inner layer's squared Mahalanobis distance. With none it is that of "features".
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..models.activations import Activations
+from ..models.taps import INPUT, Reading
+from ..runtime import draws
+from ..runtime.fitted import FittedModule
+from ..tasks.masks import mean_logit
+from . import constants
+from .space import JointSpace, Layer, fit_space
+
+NAMES = ("teacher", "alignment", "logit_size", "prototypes", "rival_class", "input_scale", "large_logits")
+LAYER = "layers:"
+TINY = 1e-30  # keeps a logarithm finite
+SPARSE = 0.3  # a vector with this share of zeros is a bag of words or the like, and no table
+MOST_CHANNELS = 1024  # of the last features. Past that, neighbours are summed
+
+
+class Scores(FittedModule):
+    """What the training rows teach."""
+
+    space: JointSpace
+    layer_names: list[str]
+    limits: dict[str, float]  # of the two scores that count only when they are out of range
+    class_counts: Tensor
+
+    @property
+    def names(self) -> list[str]:
+        return [*NAMES, *self.layer_names]
+
+    def forward(self, seen: Activations, teacher: Tensor) -> Tensor:
+        """A column for each of `names`. `teacher` is the first."""
+        top, label = seen.logits.max(1, keepdim=True)
+        deficit = mean_logit(seen.logits) - top
+        own, rival, channels, inverse_length = self.space((*seen.layers, seen.features), label)
+        logs = torch.cat([own, own / rival, seen.scale[:, None], -deficit, channels], 1).clamp_min(TINY).log()
+        return torch.cat([teacher, deficit * inverse_length, deficit, logs], 1)
+
+
+def fit_scores(
+    seen: Activations,
+    y: Tensor,
+    readings: Sequence[Reading],
+    class_weights: Tensor,
+    class_counts: Tensor,
+    prototypes: int,
+) -> Scores:
+    """From training rows of the classes `y`. `readings` are of their layers, and `class_counts` of all training rows."""
+    longest, rows = max(float(seen.scale.max()), TINY), _balanced(y)
+    seen, y, layers = seen.take(rows), y[rows], []
+    for x, reading in zip(seen.layers, readings, strict=True):
+        if reading.name == INPUT:
+            layers.append(Layer(x, 0, True, reading.style == "flat" and bool((x == 0).float().mean() < SPARSE)))
+        else:
+            layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
+    names = [LAYER + reading.name for reading in readings if reading.name != INPUT]
+    layers.append(Layer(seen.features, 0 if names else -(-seen.features.shape[1] // MOST_CHANNELS)))
+    margins = seen.logits.amax(1) - mean_logit(seen.logits)[:, 0]
+    largest = max(float(margins.quantile(constants.LARGEST_LOGITS)), TINY)
+    return Scores(
+        space=fit_space(layers, y, class_weights, prototypes),
+        layer_names=names or ["features"],
+        limits={"input_scale": math.log(constants.LONGEST_INPUT * longest), "large_logits": math.log(largest)},
+        class_counts=class_counts.float(),
+    )
+
+
+def _balanced(y: Tensor) -> Tensor:
+    """At most `FIT_ROWS` rows in random order, taken first from the rare classes."""
+    shuffled = draws.randperm(len(y))
+    by_class = shuffled[y[shuffled].argsort(stable=True)]
+    counts = y.bincount()
+    rank_in_class = torch.arange(len(y)) - (counts.cumsum(0) - counts)[y[by_class]]
+    chosen = by_class[rank_in_class.argsort(stable=True)[: constants.FIT_ROWS]]
+    return chosen[draws.randperm(len(chosen))]

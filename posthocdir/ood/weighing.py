@@ -1,0 +1,110 @@
+"""The sum of the scores, with the scale and the weight that held-out rows give each."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..fitting.statistics import minimise, winsorised
+from ..runtime import draws
+from ..runtime.fitted import FittedModule
+from . import constants
+from .scores import NAMES, Scores
+
+PAIRS = 8192  # of a misleading copy and a held-out row, that the weights are fitted on
+LEAST_SPREAD = 0.05  # of a score, so that one that hardly varies is not magnified. Most are logarithms
+
+
+class WeightedSum(FittedModule):
+    """Σ weight · max(z, floor), over the standardised scores z. On held-out rows it has mean 0 and variance 1."""
+
+    names: list[str]  # of the z: the scores', and then "layers" for the mean of the inner layers'
+    scales: Tensor  # (scores, z)
+    offsets: Tensor
+    floors: Tensor
+    weights: Tensor  # (z, 1)
+    relief: Tensor | None  # (classes, 1), taken off the sum of a row whose predicted class is rare
+
+    def standardised(self, scores: Tensor) -> Tensor:
+        return torch.addmm(self.offsets, scores, self.scales)
+
+    def forward(self, z: Tensor, logits: Tensor) -> Tensor:
+        total = z.maximum(self.floors) @ self.weights
+        return total if self.relief is None else total - self.relief.index_select(0, logits.argmax(1))
+
+    def parts(self, z: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        """The terms of the sum, by name. The inner layers' goes to the one that is farthest out."""
+        terms = dict(zip(self.names, (z.maximum(self.floors) * self.weights[:, 0]).unbind(1), strict=True))
+        parts = {name: terms[name] for name in ("teacher", "alignment", "logit_size", "prototypes", "input_scale")}
+        parts["logit_size"] = parts["logit_size"] + terms["large_logits"]
+        if self.relief is not None:
+            parts["prototypes"] = parts["prototypes"] - self.relief[logits.argmax(1), 0]
+        farthest = z[:, len(NAMES) : -1].argmax(1)
+        return parts | {name: terms["layers"] * (farthest == i) for i, name in enumerate(self.names[len(NAMES) : -1])}
+
+
+def fit_sum(
+    scores: Scores, held: Tensor, misleading: Tensor | None, usual: Sequence[float], relieve: bool
+) -> WeightedSum:
+    """From the scores of held-out rows, and of those perturbed copies of them that changed the prediction."""
+    names, held = [*scores.names, "layers"], winsorised(held)
+    centres, spreads = held.mean(0), held.std(0, correction=0)
+    for column, name in enumerate(scores.names):
+        unit = (
+            centres[column].abs() + 1e-9 if name in ("alignment", "logit_size") else 10.0 if name == "teacher" else 1.0
+        )
+        spreads[column] = (
+            1 / constants.OUT_OF_RANGE if name in scores.limits else max(spreads[column], LEAST_SPREAD * unit)
+        )
+        centres[column] = scores.limits.get(name, centres[column])
+    layers = (torch.arange(len(centres)) >= len(NAMES)) / spreads
+    layers /= ((held - centres) @ layers).std(correction=0).clamp_min(1.0)
+    scales = torch.cat([spreads.reciprocal().diag(), layers[:, None]], 1)
+    summed, limited = (
+        [names.index(name) for name in constants.SUMMED],
+        torch.tensor([name in scores.limits for name in names]),
+    )
+
+    def terms(rows: Tensor) -> Tensor:
+        return ((rows - centres) @ scales)[:, summed].clamp_min(constants.LOWEST)
+
+    own, weights = torch.tensor(usual), limited.float()
+    if misleading is not None and len(misleading):
+        own = _fitted_weights(own, terms(held), terms(misleading))
+    weights[summed] = own / (terms(held) @ own).std(correction=0).clamp_min(own.mean())
+    return WeightedSum(
+        names=names,
+        scales=scales,
+        offsets=-centres @ scales,
+        floors=torch.where(limited, 0, constants.LOWEST),
+        weights=weights[:, None],
+        relief=_relief(scores.class_counts) if relieve else None,
+    )
+
+
+def _fitted_weights(usual: Tensor, held: Tensor, misleading: Tensor) -> Tensor:
+    """Those that best rank `misleading` over `held`, under a log-normal prior around the `usual` ones.
+
+    A copy that misleads the model is the nearest thing to an unfamiliar row that the data offers.
+    """
+    inside, outside = (z[draws.randint(len(z), (PAIRS,))] for z in (held, misleading))
+    gaps, stiffness = outside - inside, constants.STIFFNESS * (1 + 20 / len(misleading) + 200 / len(held))
+
+    def weights(logs: Tensor) -> Tensor:
+        return 3 * (usual.log() + logs).softmax(0)
+
+    def loss(logs: Tensor) -> Tensor:
+        return F.softplus(-gaps @ weights(logs)).mean() + stiffness * logs.square().sum()
+
+    return weights(minimise(loss, [(-3, 3)] * len(usual)))
+
+
+def _relief(counts: Tensor) -> Tensor | None:
+    """A rare class's rows lie far from its few prototypes without being unfamiliar.
+
+    Only its count sets this, with a standard error added, so that a few rows for every class make none of them rare.
+    """
+    rarity = constants.RARE_SHARE * counts.sum() / (counts > 0).sum() / (counts + counts.sqrt() + 1)
+    relief = torch.where(counts > 0, constants.RELIEF * rarity.log().clamp(0, 4), 0)
+    return relief[:, None] if relief.any() else None

@@ -1,0 +1,67 @@
+"""How far each score raises a row's temperature, learnt from labelled rows and perturbed copies of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..fitting.statistics import minimise
+from ..ood import constants
+from ..runtime.fitted import FittedModule
+
+# The first two follow the confidence that is being corrected, and the others never vary on clean rows or repeat the
+# rest
+UNUSED = ("teacher", "logit_size", "input_scale", "large_logits", "layers")
+MAX_VALUES = 2**20  # rows × classes, of the clean rows and of the copies
+MOST_HEATING = 4.0  # in nats: the logits must keep their order in float32
+
+
+class AdaptiveTemperature(FittedModule):
+    """The temperature is multiplied by Π max(z, 1)^power over the standardised scores, so clean rows keep theirs."""
+
+    powers: Tensor  # (z, 1), negated
+
+    def forward(self, z: Tensor, powers: Tensor | None = None) -> Tensor:
+        """What the logits are multiplied by."""
+        return (z.clamp_min(1).log() @ (self.powers if powers is None else powers)).clamp_min(-MOST_HEATING).exp()
+
+
+class Examples(NamedTuple):
+    logits: Tensor  # already divided by the temperature
+    z: Tensor
+    labels: Tensor
+    flattened: Tensor  # (rows,), the share of the mean that comes from the prior
+
+
+def _fewer(rows: Examples) -> Examples:
+    step = -(-len(rows.labels) // max(MAX_VALUES // rows.logits.shape[1], 256))
+    return Examples(*(column[:: max(step, 1)] for column in rows))
+
+
+def fit_adaptive_temperature(names: list[str], clean: Examples, copies: Examples) -> AdaptiveTemperature | None:
+    """The powers with the lowest NLL."""
+    if not len(copies.labels):
+        return None
+    clean, copies = _fewer(clean), _fewer(copies)
+    adaptive, before = AdaptiveTemperature(powers=torch.zeros(len(names), 1)), clean.logits.log_softmax(1)
+
+    def log_probs(rows: Examples, powers: Tensor) -> Tensor:
+        return (rows.logits * adaptive(rows.z, powers[:, None])).log_softmax(1)
+
+    def nll(rows: Examples, scores: Tensor) -> Tensor:
+        right = scores.gather(1, rows.labels[:, None])[:, 0].exp()
+        return -(right * (1 - rows.flattened) + rows.flattened / scores.shape[1] + 1e-9).log().mean()
+
+    def change(scores: Tensor) -> Tensor:
+        return F.kl_div(scores, before, reduction="batchmean", log_target=True)
+
+    def loss(powers: Tensor) -> Tensor:
+        scores = log_probs(clean, powers)
+        fit = nll(copies, log_probs(copies, powers)) + constants.CLEAN_WEIGHT * (nll(clean, scores) + change(scores))
+        return fit + (constants.POWER_RIDGE + 2 / len(clean.labels)) * powers.square().sum()
+
+    powers = minimise(loss, [(-2.0 * (name not in UNUSED), 0.0) for name in names])
+    while change(log_probs(clean, powers)) > constants.CLEAN_CHANGE:
+        powers = 0.9 * powers
+    return adaptive.replaced(powers=powers[:, None])
