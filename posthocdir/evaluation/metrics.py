@@ -152,6 +152,13 @@ def _need_both(correct: np.ndarray) -> None:
         raise UndefinedMetricError(f"Every prediction is {seen}, so right and wrong rows cannot be ranked.")
 
 
+def tie_ranks(values: np.ndarray) -> np.ndarray:
+    """Each value's position among the distinct ones. A bootstrap passes sorted values, which need no second sort."""
+    if (values[1:] >= values[:-1]).all():
+        return np.append(0, values[1:] > values[:-1]).cumsum()
+    return np.unique(values, return_inverse=True)[1]
+
+
 def error_auroc(uncertainty: Any, correct: Any) -> float:
     """The chance that a wrong row is more uncertain than a right one, with ties counting half.
 
@@ -168,7 +175,7 @@ def error_auroc(uncertainty: Any, correct: Any) -> float:
     uncertainty, correct = check_judged(uncertainty, correct)
     _need_both(correct)
     # Mann and Whitney's count of pairs, since a bootstrap calls this hundreds of times
-    tie = np.unique(uncertainty, return_inverse=True)[1]
+    tie = tie_ranks(uncertainty)
     right, wrong = np.bincount(tie, correct), np.bincount(tie, ~correct)
     return float(wrong @ (right.cumsum() - right / 2) / (right.sum() * wrong.sum()))
 
@@ -208,7 +215,7 @@ def risk_coverage_curve(uncertainty: Any, correct: Any) -> tuple[np.ndarray, np.
     coverage, risk : ndarray of shape (rows,)
     """
     uncertainty, correct = check_judged(uncertainty, correct)
-    _, group, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
+    sizes = np.bincount(group := tie_ranks(uncertainty))
     answered = np.arange(1, len(correct) + 1)
     return answered / len(correct), np.repeat(np.bincount(group, ~correct) / sizes, sizes).cumsum() / answered
 

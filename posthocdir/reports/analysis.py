@@ -15,7 +15,7 @@ from ..evaluation.bootstrap import bootstrap_interval
 from ..evaluation.measures import MEASURES
 from ..evaluation.metrics import UndefinedMetricError
 from ..runtime.arrays import Arrays
-from .figures import MEANS, Formula, answers, class_counts, class_sums, formulas, ratio, row_mean
+from .figures import MEANS, Formula, answers, class_counts, class_sums, effective_rows, formulas, ratio, row_mean
 from .paired import Disagreements, paired_block
 from .tally import Tally
 
@@ -110,12 +110,13 @@ def _sizes(tally: Tally) -> Block:
 
 
 def _labelled_block(tally: Tally) -> Block:
-    return {**_sizes(tally), **evaluate(formulas(tally), tally)}
+    worth = {name: float(values[0]) for name, values in effective_rows(tally, by_class=False).items()}
+    return {**_sizes(tally), **evaluate(formulas(tally), tally)} | ({"effective_rows": worth} if worth else {})
 
 
 def handover_curve(sample: Arrays) -> np.ndarray:
     """The mean cost when 0, 1, … and all predictions are handed over, dearest first. Those then cost nothing."""
-    _, tie, sizes = np.unique(sample.get("expected_cost", sample["doubt"]), return_inverse=True, return_counts=True)
+    sizes = np.bincount(tie := metrics.tie_ranks(sample.get("expected_cost", sample["doubt"])))
     kept = np.repeat(np.bincount(tie, sample["cost"]) / sizes, sizes).cumsum()
     return np.append(kept[::-1], 0) / len(kept)
 
@@ -144,7 +145,7 @@ def _per_class(tally: Tally, classes: list, by_class: Arrays | None = None) -> l
         answered, wrong = (class_sums(tally, "said", values) for values in answers(tally))
         ratios["answer_error"] = wrong, answered, "It is never given as an answer."
     if sums := by_class:
-        means = MEANS | {"accuracy": "right", "mean_probability": "probability"}
+        means = MEANS | {"accuracy": "right", "flagged": "flagged", "mean_probability": "probability"}
         ratios |= {name: (sums[key], sums["count"], absent) for name, key in means.items() if key in sums}
         if "gaps" in sums:
             ratios |= {
@@ -161,11 +162,13 @@ def _per_class(tally: Tally, classes: list, by_class: Arrays | None = None) -> l
     counts = {"rows": holders(cells["row"], "truth"), "groups": holders(units, "truth")}
     counts |= {"groups_answered": holders(units, "said", cells["answered"] > 0)} if "answered" in cells else {}
     counts |= {} if tally.task.single else {"places": true}
+    worth = effective_rows(tally, by_class=True)
     return [
         {
             "class": label,
             **{name: int(values[k]) for name, values in counts.items()},
             **{name: float(part[k] / whole[k]) if whole[k] else None for name, (part, whole, _) in ratios.items()},
+            **({"effective_rows": {name: float(values[k]) for name, values in worth.items()}} if worth else {}),
             "undefined": {name: reason for name, (_, whole, reason) in ratios.items() if not whole[k]},
         }
         for k, label in enumerate(classes)

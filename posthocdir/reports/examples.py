@@ -95,7 +95,7 @@ class Gallery:
 
     def _judged(self, row: _Row) -> list[str]:
         label, y = row.outputs["label"], row.outputs["y"]
-        said = self._names(label) + (f" {row.outputs['probs'][label]:.0%}" if self.task.single else "")
+        said = self._names(label) + (f" ({row.outputs['probs'][label]:.0%})" if self.task.single else "")
         return [said] if np.all((label == y) | (y == UNLABELLED)) else [said, f"is {self._names(y)}"]
 
     def _coordinates(self, chunk: Chunk) -> Tensor:

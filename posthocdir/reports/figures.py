@@ -18,7 +18,7 @@ MEANS = {  # over the predictions, with the sum that each divides
     "mean_confidence": "confidence",
     "mean_entropy": "entropy",
     "mean_risk": "risk",
-    "positions_flagged": "flagged",
+    "positions_flagged": "positions_flagged",
     "set_size": "set_size",
     "cost": "cost",
     "answer_cost": "answer_cost",
@@ -126,6 +126,30 @@ def answers(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
     """For each cell, the share of its row's predictions that are answered there, and that are answered wrongly."""
     answered = tally.cells["answered"] * tally.cells["weight"]
     return answered, answered * ~_is_right(tally.cells)
+
+
+def effective_rows(tally: Tally, by_class: bool) -> dict[str, np.ndarray]:
+    """How many independent rows each rule's share of misses is worth: overall, or for each class.
+
+    That is p (1 − p) over the variance of p between units, as in Kish (1965). It is 0 where p is 0 or 1.
+    """
+    cells, shares = tally.cells, {}
+    if "covered" in cells:
+        weight = 1 if by_class else cells["truth_weight"]
+        shares["set_coverage"] = cells["row"], cells["truth"], cells["covered"] * weight, cells["count"] * weight
+    if "answered" in cells:
+        shares["answer_error"] = cells["row"], cells["said"], *answers(tally)[::-1]
+    if "answered" in (spans := tally.spans) and not by_class:
+        shares["span_error"] = spans["row"], spans["row"], spans["answered"] & ~spans["correct"], spans["answered"]
+    found, size = {}, tally.n_classes + 1 if by_class else 1
+    for name, (row, owner, *sums) in shares.items():
+        keys, index = np.unique(tally.rows["unit"][row] * size + by_class * (owner + 1), return_inverse=True)
+        part, whole = (np.bincount(index, values, len(keys)) for values in sums)
+        total = np.bincount(owners := keys % size, whole, size)
+        p = np.bincount(owners, part, size) / total.clip(1e-30)
+        spread = np.bincount(owners, np.square(part - p[owners] * whole), size)
+        found[name] = (p * (1 - p) * total**2 / spread.clip(1e-12))[by_class:]
+    return found
 
 
 def _span_formulas(spans: Arrays) -> dict[str, Formula]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .analysis import Block
 from .targets import judge_abstention, judge_sets, judge_subgroups
-from .wording import SMALL_FALL, Finding, changed_sets, lead_of, listed, percent, short
+from .wording import SMALL_FALL, Finding, changed_sets, lead_of, listed, named, percent, short
 
 WELL_CALIBRATED = 0.03  # ECE
 NOTICES, PARTLY_NOTICES = 0.9, 0.7  # AUROC
@@ -26,7 +26,7 @@ def _accuracy(ours: Block, softmax: Block) -> Finding:
         verdict = f"{title} is {test[lead]:.1%}, over the {'labels' if test['unit'] == 'label' else 'classes'}."
         if present := [entry for entry in ours["per_class"] if entry["recall"] is not None]:
             worst = min(present, key=lambda entry: entry["recall"])
-            unwrapped += f" The lowest recall is {worst['recall']:.1%}, for {short(worst['class'])}."
+            unwrapped += f" The lowest recall is {worst['recall']:.1%}, for {named('class', worst['class'])}."
     return Finding("Accuracy", verdict, f"{unwrapped} With any background counted, it is right {right}")
 
 
@@ -121,7 +121,7 @@ def _costs(test: Block, softmax: Block) -> Finding:
 
 def fall(entry: Block) -> str:
     """Of one class, in a comparison with a baseline."""
-    return f"{short(entry['class'])} falls from {entry['baseline_recall']:.1%} to {entry['recall']:.1%}"
+    return f"{named('class', entry['class'])} falls from {entry['baseline_recall']:.1%} to {entry['recall']:.1%}"
 
 
 def _against(name: str, baseline: str, changes: Block, unit: str) -> Finding:

@@ -169,7 +169,7 @@ class Layout:
         severities, figures = [step["severity"] for step in series[0]], []
         legible = unit.isascii() and unit.isprintable() and len(unit) <= 40  # any other unit goes in the caption
         lead = self.lead_title[0].lower() + self.lead_title[1:]
-        for metric, label in {self.lead: lead, "ece": "ECE", "auroc": "unfamiliarity AUROC"}.items():
+        for metric, label in {self.lead: lead, "ece": "ECE", "auroc": "shift detection AUROC"}.items():
             plot = partial(charts.plot_shift, metric=label, unit=unit if legible else "severity")
             values = [(severities, [step[metric] for step in steps]) for steps in series]
             figures.append(self.overlay("" if legible else f"Severity is in {short(unit)}.", plot, values))
@@ -196,8 +196,8 @@ class Layout:
 
     def shifts(self) -> Section:
         text = (
-            "As inputs drift and accuracy falls, ECE should stay low, and the unfamiliarity AUROC should rise. That is "
-            "the chance that a changed row looks less familiar than a clean one, and says nothing of its class."
+            "As inputs drift and accuracy falls, ECE should stay low, and the shift detection AUROC should rise. That "
+            "is the chance that a changed row looks less familiar than a clean one, and says nothing of its class."
         )
         section, shifts = Section("Under shift", text), self.blocks[0]["shifts"]
         if shifts:

@@ -42,7 +42,7 @@ METRICS = {
     "error_auprc": ("Error AUPRC ↑", ".3f"),
     "aurc": ("Risk-coverage area ↓", ".3f"),
     "alc": ("ALC ↑", ".3f"),
-    "auroc": ("Unfamiliarity AUROC ↑", ".3f"),
+    "auroc": ("OOD AUROC ↑", ".3f"),
     "aupr": ("AUPR ↑", ".3f"),
     "fpr95": ("FPR95 ↓", ".3f"),
     "flagged": ("Flagged", ".1%"),
@@ -111,10 +111,15 @@ def cell(block: Block, metric: str) -> Cell:
     return Cell(format(block[metric], form), f"{ends[0]:{form}} to {ends[1]:{form}}" if ends else "")
 
 
+def _title(metric: str, block: Block) -> str:
+    """On labelled rows, a bare AUROC would read as one of telling the classes apart."""
+    return "Shift detection AUROC ↑" if metric == "auroc" and "accuracy" in block else METRICS[metric][0]
+
+
 def by_metric(names: Sequence[str], blocks: Sequence[Block], wanted: Iterable[str], suffix: str = "") -> Table:
     """A column for each block, and a row for each metric that any of them has."""
     present = [metric for metric in wanted if any(metric in block for block in blocks)]
-    rows = [(suffix + METRICS[metric][0], [cell(block, metric) for block in blocks]) for metric in present]
+    rows = [(suffix + _title(metric, blocks[0]), [cell(block, metric) for block in blocks]) for metric in present]
     return Table("", names, rows)
 
 
@@ -122,7 +127,7 @@ def by_block(corner: str, blocks: Sequence[tuple[str, Block]], wanted: Iterable[
     """A row for each block, and a column for each metric that any of them has."""
     present = [metric for metric in wanted if any(metric in block for _, block in blocks)]
     rows = [(name, [cell(block, metric) for metric in present]) for name, block in blocks]
-    return Table(corner, [METRICS[metric][0] for metric in present], rows)
+    return Table(corner, [_title(metric, blocks[0][1]) for metric in present], rows)
 
 
 def headline(names: Sequence[str], blocks: Sequence[Block]) -> Table:
@@ -156,7 +161,7 @@ def by_measure(names: Sequence[str], blocks: Sequence[Block]) -> Table:
     rows = [
         (measure, [cell(block["by_measure"].get(measure, {}), "auroc") for block in blocks]) for measure in measures
     ]
-    return Table("Unfamiliarity AUROC by measure", names, rows)
+    return Table("OOD AUROC by measure", names, rows)
 
 
 def per_class(block: Block) -> Table:

@@ -41,15 +41,19 @@ class Tally:
 
     def repeated(self, times: np.ndarray) -> "Tally":
         """With each row that many `times`: a subset for booleans, and a resample for counts."""
-        last = times.cumsum() - 1
+        drawn = times > 0
+        index = drawn.nonzero()[0]
+        index, renumbered = index.repeat(times[index]), np.empty(len(self), int)
+        renumbered[index] = np.arange(len(index))
 
         def spread(table: Arrays) -> Arrays:
             if not table:
                 return table
-            table = taken(table, np.arange(len(table["row"])).repeat(times[table["row"]]))
-            return table | {"row": last[table["row"]]}
+            kept = drawn[table["row"]].nonzero()[0]
+            table = taken(table, kept.repeat(times[table["row"][kept]]))
+            return table | {"row": renumbered[table["row"]]}
 
-        rows = taken(self.rows, np.arange(len(self)).repeat(times))
+        rows = taken(self.rows, index)
         return replace(self, rows=rows, cells=spread(self.cells), sample=spread(self.sample), spans=spread(self.spans))
 
 
@@ -122,7 +126,10 @@ class Counting:
             "risk": outputs["risk"][known],
         }
         if "position_is_ood" in outputs:
-            values["flagged"] = np.broadcast_to(spread_over(outputs["position_is_ood"], known), known.shape)[known]
+            flags = np.broadcast_to(spread_over(outputs["position_is_ood"], known), known.shape)
+            values["positions_flagged"] = flags[known]
+        elif "is_ood" in outputs and self.task.single:
+            values["flagged"] = outputs["is_ood"][known]
         if "abstains" in outputs:
             values["answered"] = ~outputs["abstains"][known]
         if "in_set" in outputs and self.task.likelihood.independent:  # a position's set holds all of its labels

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scipy.special import ndtr, ndtri
 
 from .analysis import FEWEST_UNITS, Block, holds_by_class
-from .wording import SMALL_FALL, Finding, changed_sets, lead_of, listed, percent, short
+from .wording import SMALL_FALL, Finding, changed_sets, lead_of, listed, named, percent, short
 
 CHANCE = 3  # standard errors by which a rule may miss its target
 
@@ -31,21 +31,31 @@ def _units(block: Block) -> int:
     return block.get("groups", block["rows"])
 
 
+def _calibrating(ours: Block, rule: Block, figures: Block) -> float:
+    """The units that set the rule or, for a subgroup, its likely part of them."""
+    return _units(rule) * (_units(figures) / _units(ours["test"]) if "too_few" in figures else 1)
+
+
+def _target(where: str, figures: Block, name: str, allowed: float, units: float, calibrating: float) -> Target:
+    """A unit of many predictions is worth more than one, if there are enough units to see how they vary."""
+    worth = figures.get("effective_rows", {}).get(name) if units >= FEWEST_UNITS else None
+    share, scale = 1 - figures[name] if name == "set_coverage" else figures[name], (worth or units) / units
+    return Target(where, share, allowed, scale * units, scale * calibrating)
+
+
 def _set_targets(ours: Block, sets: dict[str, Block]) -> tuple[list[Target], list[Target]]:
     """Those of whole `sets`, and those of their classes where the rule has any."""
     rule, whole, by_class = ours["conformal"], [], []
     levels = rule["coverage"] if isinstance(rule["coverage"], list) else [rule["coverage"]] * len(ours["per_class"])
     level_of = {entry["class"]: level for entry, level in zip(ours["per_class"], levels, strict=True)}
     for where, figures in sets.items():
-        calibrating = _units(rule) * (_units(figures) / _units(ours["test"]) if "too_few" in figures else 1)
+        units, calibrating = _units(figures), _calibrating(ours, rule, figures)
         if figures["set_coverage"] is not None and not isinstance(rule["coverage"], list):
-            whole.append(Target(where, 1 - figures["set_coverage"], 1 - rule["coverage"], _units(figures), calibrating))
+            whole.append(_target(where, figures, "set_coverage", 1 - rule["coverage"], units, calibrating))
         for entry in _classes_of(ours, figures) if holds_by_class(rule) else ():
-            if (level := level_of[entry["class"]]) and entry.get("groups", 0) >= FEWEST_UNITS:
-                units = entry["groups"], calibrating * entry["groups"] / _units(figures)
-                by_class.append(
-                    Target(f"for {short(entry['class'])} {where}", 1 - entry["set_coverage"], 1 - level, *units)
-                )
+            if (level := level_of[entry["class"]]) and (own := entry.get("groups", 0)) >= FEWEST_UNITS:
+                within = f"for {named('class', entry['class'])} {where}"
+                by_class.append(_target(within, entry, "set_coverage", 1 - level, own, calibrating * own / units))
     return whole, by_class
 
 
@@ -58,17 +68,15 @@ def _answers(figures: Block) -> tuple[float | None, float | None]:
 def _error_targets(ours: Block, sets: dict[str, Block]) -> tuple[list[Target], list[Target]]:
     rule, whole, by_class = ours["abstention"], [], []
     for where, figures in sets.items() if "error_rate" in rule else ():
-        calibrating = _units(rule) * (_units(figures) / _units(ours["test"]) if "too_few" in figures else 1)
-        answered, error = _answers(figures)
-        if answered and error is not None:
-            units = answered * min(_units(figures), figures.get("spans", math.inf))
-            whole.append(Target(where, error, rule["error_rate"], units, calibrating))
-        for entry in _classes_of(ours, figures) if holds_by_class(rule) and "span_error" not in figures else ():
-            if entry["groups_answered"] >= FEWEST_UNITS:
-                counts = entry["groups_answered"], calibrating * entry["groups_answered"] / _units(figures)
-                by_class.append(
-                    Target(f"for {short(entry['class'])} {where}", entry["answer_error"], rule["error_rate"], *counts)
-                )
+        units, calibrating, allowed = _units(figures), _calibrating(ours, rule, figures), rule["error_rate"]
+        name = "span_error" if "span_error" in figures else "answer_error"
+        if answered := _answers(figures)[0]:
+            answering = answered * min(units, figures.get("spans", units))
+            whole.append(_target(where, figures, name, allowed, answering, calibrating))
+        for entry in _classes_of(ours, figures) if holds_by_class(rule) and name == "answer_error" else ():
+            if (own := entry["groups_answered"]) >= FEWEST_UNITS:
+                within = f"for {named('class', entry['class'])} {where}"
+                by_class.append(_target(within, entry, name, allowed, own, calibrating * own / units))
     return whole, by_class
 
 
@@ -103,15 +111,17 @@ def judge_sets(ours: Block) -> Finding:
     if isinstance(target, list):
         levels = zip(ours["per_class"], target, strict=True)
         target = listed(
-            f"{level:.1%} for {short(e['class'])} (here {percent(e['set_coverage'])})" for e, level in levels if level
+            f"{level:.1%} for {named('class', e['class'])} (here {percent(e['set_coverage'])})"
+            for e, level in levels
+            if level
         )
     else:
         target = f"{target:.1%}" + " in every class" * ("groups" in test and holds_by_class(ours["conformal"]))
     detail = f"The target is {target}, and the mean size on the test rows is {test['set_size']:.2f}."
     whole, by_class = _set_targets(ours, sets)
     if missed := _missed(whole, by_class):
-        named = f", with {1 - missed[0].share:.1%} {missed[0].where}" * (missed[0] in by_class)
-        detail += f" They miss that target{named}."
+        worst = f", with {1 - missed[0].share:.1%} {missed[0].where}" * (missed[0] in by_class)
+        detail += f" They miss that target{worst}."
     elif _is_over(whole + by_class):
         detail += " They fall short of it, by no more than chance explains."
     if (lowest := _lowest_coverage(ours["per_class"])) and lowest["set_coverage"] < (
@@ -150,8 +160,8 @@ def judge_abstention(ours: Block) -> Finding:
     (whole, by_class), target = _error_targets(ours, sets), f"its target of {rule['error_rate']:.1%} wrong"
     whole += [Target("", share, rule["error_rate"], min(rows, _units(test)), _units(rule)) for share, rows in mixed]
     if missed := _missed(whole, by_class):
-        named = f", with {missed[0].share:.1%} {missed[0].where}" * (missed[0] in by_class)
-        details.append(f"It misses {target}{named}.")
+        worst = f", with {missed[0].share:.1%} {missed[0].where}" * (missed[0] in by_class)
+        details.append(f"It misses {target}{worst}.")
     elif _is_over(whole + by_class):
         details.append(f"It is over {target}, by no more than chance explains.")
     else:
@@ -162,8 +172,8 @@ def judge_abstention(ours: Block) -> Finding:
 def judge_subgroups(ours: Block) -> Finding:
     """It fails where a rule misses its target in a subgroup, whether or not the rule was calibrated by subgroup."""
     lead, title = lead_of(ours["test"])
-    judged = {short(name): block for name, block in ours["by"].items() if not block["too_few"]}
-    few = [f"{short(name)} ({_units(block)})" for name, block in ours["by"].items() if block["too_few"]]
+    judged = {named("subgroup", name): block for name, block in ours["by"].items() if not block["too_few"]}
+    few = [f"{named('subgroup', name)} ({_units(block)})" for name, block in ours["by"].items() if block["too_few"]]
     units = "rows" if _units(ours["test"]) == ours["test"]["rows"] else "groups"
     too_few = [f"Too few {units} to judge: {listed(few)}."] * bool(few)
     if not (values := {name: block[lead] for name, block in judged.items() if block[lead] is not None}):
@@ -175,7 +185,7 @@ def judge_subgroups(ours: Block) -> Finding:
         shares = {where: s["set_coverage"] for where, s in sets.items() if s["set_coverage"] is not None}
         for where, block in sets.items():
             if entry := _lowest_coverage(block["per_class"]):
-                shares[f"for {short(entry['class'])} {where}"] = entry["set_coverage"]
+                shares[f"for {named('class', entry['class'])} {where}"] = entry["set_coverage"]
         if lowest := min(shares, key=shares.__getitem__, default=None):
             details.append(f"The sets' coverage is lowest {lowest}, at {shares[lowest]:.1%}.")
         targets += [("The sets miss their target", target) for part in _set_targets(ours, sets) for target in part]

@@ -24,6 +24,11 @@ def short(name: object) -> str:
     return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 21]}…{text[-20:]}"
 
 
+def named(kind: str, name: object) -> str:
+    """In a sentence, where a bare number would read as a figure."""
+    return f"{kind} {short(name)}" if short(name).lstrip("-")[:1].isdigit() else short(name)
+
+
 def listed(names: Iterable[str]) -> str:
     names = list(names)
     more = len(names) - MOST_LISTED

@@ -54,16 +54,18 @@ def test_two_classes_get_a_diagnosis_and_a_domains_auroc_is_named_apart():
         assert {name: figures[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert expected.keys() <= block(report)["test"]["intervals"].keys()
     assert "The positive class is sick." in verdict(report, "Diagnosis")[0]
-    assert "far: Unfamiliarity AUROC" in str(report) and '"row">AUROC' not in report.to_html()
+    assert "far: OOD AUROC" in str(report) and '"row">Shift detection AUROC' in report.to_html()
 
 
 def test_copies_within_groups_count_once():
-    uq, (x, y) = identity(), drawn(60)
+    uq, (x, y) = identity().conformalize(drawn(100), 0.8), drawn(60)
     alone, copies = uq.report((x, y), {"far": x / 9}, n_resamples=40), (x.repeat(16, 1), y.repeat(16))
     grouped, naive = (uq.report(copies, {"far": x / 9}, groups=g, n_resamples=40) for g in (np.arange(960) % 60, None))
     for name in ("accuracy", "nll", "ece", "error_auroc"):
         ends = [block(report)["test"]["intervals"][name] for report in (alone, grouped, naive)]
         assert ends[1] == pytest.approx(ends[0], abs=1e-5) and np.ptp(ends[2]) < np.ptp(ends[0]) / 2
+    worth = [block(report)["test"]["effective_rows"]["set_coverage"] for report in (alone, grouped, naive)]
+    assert worth == pytest.approx([60, 60, 960])
     for name, ends in block(alone)["ood"]["far"]["intervals"].items():
         assert block(grouped)["ood"]["far"]["intervals"][name] == pytest.approx(ends)
     assert block(grouped)["test"]["ece_by_chance"] == pytest.approx(block(alone)["test"]["ece_by_chance"], rel=1e-4)

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from posthocdir import compare
 from posthocdir import evaluation as ev
 from posthocdir.evaluation.shifts.masks import check_masks_can_follow, moved_masks
 from posthocdir.methods import Softmax
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def block(report):
@@ -95,6 +98,27 @@ def test_more_pixels_in_the_same_rows_do_not_narrow_the_intervals():
     for name in ("nll", "mean_iou", "error_auroc"):
         assert wide["intervals"][name] == pytest.approx(narrow["intervals"][name], abs=1e-5)
     assert wide["ece_by_chance"] > 0.9 * narrow["ece_by_chance"] and wide["places"] == 3 * narrow["places"]
+
+
+def test_a_rule_is_judged_by_how_much_its_rows_vary():
+    """Twice the misses allowed would be chance on 40 single predictions, but is not on 40 images."""
+    uq, (x, y) = Softmax(task="pixels").fit(nearest_colour(), scenes(10)), scenes(40)
+    uq.conformalize(scenes(100), 0.95).report((x, y), n_resamples=0).check("Prediction sets")
+    noisy = torch.where((torch.rand(y.shape) < 0.06) & (y >= 0), (y + 1) % 3, y)
+    with pytest.raises(AssertionError, match="They miss that target"):
+        uq.report((x, noisy), n_resamples=0).check("Prediction sets")
+
+
+@pytest.mark.parametrize("name", ["default", "tokens-task"])
+def test_every_released_key_is_still_given(name, default, digits):
+    def paths(node):
+        items = node.items() if isinstance(node, dict) else enumerate(node[:1]) if isinstance(node, list) else ()
+        return {(key, *rest) for key, child in items if key != "undefined" for rest in {(), *paths(child)}}
+
+    released = json.loads((FIXTURES / "release-2" / "expected.json").read_text("utf-8"))["reports"][name]
+    uq, data = (default, digits.test) if name == "default" else (default_for("tokens"), problem("tokens").draw(30))
+    uq = copy.copy(uq).conformalize(data, score="adaptive").calibrate_abstention(data, coverage=0.8)
+    assert paths(released) <= paths(uq.report(data, {"far": data}, n_resamples=0).to_dict())
 
 
 def test_coarse_logits_are_judged_on_the_masks_grid_in_bounded_memory(monkeypatch):
