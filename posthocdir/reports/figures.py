@@ -133,7 +133,7 @@ def effective_rows(tally: Tally, by_class: bool) -> dict[str, np.ndarray]:
 
     That is p (1 − p) over the variance of p between units, as in Kish (1965). It is 0 where p is 0 or 1.
     """
-    cells, shares = tally.cells, {}
+    cells, shares = tally.cells, dict[str, tuple[np.ndarray, ...]]()
     if "covered" in cells:
         weight = 1 if by_class else cells["truth_weight"]
         shares["set_coverage"] = cells["row"], cells["truth"], cells["covered"] * weight, cells["count"] * weight

@@ -177,9 +177,9 @@ class TableSource:
         if y is not None and len(y) != count:
             raise ValueError(f"The data has {count} rows but {len(y)} labels. Pass one label per row.")
         self.whole = Chunk(x.tocsr() if sparse.issparse(x) else x, y, columns)
-        self.used = (
-            np.flatnonzero((y != UNLABELLED).reshape(count, -1).any(1)) if use.needs_labels else np.arange(count)
-        )
+        self.used = np.arange(count)
+        if y is not None and use.needs_labels:
+            self.used = np.flatnonzero((y != UNLABELLED).reshape(count, -1).any(1))
         if not len(self.used):
             raise _no_labels(use.needs_labels, True)
         self.width = max(int(np.prod(getattr(x, "shape", (0,))[1:])), 1)

@@ -57,10 +57,13 @@ class Subject:
 
     def batches(self, rows: Any, y: Tensor | None = None) -> Iterator[Batch]:
         """A `Batch` as it is, or raw rows as this estimator prepares them, with the encoded labels `y`."""
-        if isinstance(rows, Batch) and not (self.prepares_items and rows.items is not None):
+        if not isinstance(rows, Batch):
+            raw = self.transformed(self.without(rows, self.apart))
+        elif self.prepares_items and rows.items is not None:
+            raw = list(rows.items)
+        else:
             yield replace(rows, y=y)
             return
-        raw = list(rows.items) if isinstance(rows, Batch) else self.transformed(self.without(rows, self.apart))
         for batch in feed(self.predictor.network, self.estimator, raw):
             yield replace(batch, y=None if y is None else y[batch.start : batch.start + len(batch)])
 
@@ -88,12 +91,12 @@ class Subject:
         probs = task.likelihood.choices(logits if task.layout.has_positions else logits.double()).softmax(1)
         label = probs.max(1).indices
         # the other classes' sum keeps its order where one minus the top probability would round to zero
-        own = {
+        answers = {
             "label": label,
             "risk": probs.scatter(1, label[:, None], 0).sum(1),
             "total": probs.xlogy(probs).sum(1).neg(),
         }
-        found = {name: task.arranged(values).numpy() for name, values in own.items()}
+        found = {name: task.arranged(values).numpy() for name, values in answers.items()}
         found |= {"probs": task.likelihood.public(task.arranged(probs, True)).numpy(), "logits": logits.numpy()}
         found |= {name: outputs[name] for name in ("y", "mask") if name in outputs}
         return found | {"score": row_means(found["total"], found.get("mask"))}

@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
 
 def _units(block: Block) -> int:
-    return block.get("groups", block["rows"])
+    return block.get("groups") or block["rows"]
 
 
 def _calibrating(ours: Block, rule: Block, figures: Block) -> float:

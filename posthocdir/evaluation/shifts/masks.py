@@ -48,7 +48,7 @@ def check_masks_can_follow(shift: Shift, x: Any) -> None:
 
         plain, strays = answer(row), 0
         for shares in PROBES if plain.shape == row.shape else ():
-            at = (..., *(int(share * side) for share, side in zip(shares, row.shape[2:][-2:], strict=False)))
+            at: Any = (..., *(int(share * side) for share, side in zip(shares, row.shape[2:][-2:], strict=False)))
             probe, (low, high) = row.clone(), row.aminmax()
             probe[at] = torch.where(row[at] - low > high - row[at], low, high)
             change = (answer(probe).double() - plain.double()).abs()

@@ -41,7 +41,7 @@ def released_wording(verdict: dict[str, Any], state: dict[str, Any]) -> dict[str
 def released_report(state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a report, but for its verdicts, from those in its old pickle."""
     study, state = state["_study"], {name: value for name, value in state.items() if name != "_study"}
-    empty = {"shift_units": {}, "extremes": {}, "likenesses": [], "maps": []}
+    empty: dict[str, Any] = {"shift_units": {}, "extremes": {}, "likenesses": [], "maps": []}
     return state | {"_shown": empty | (_of_task(study) if hasattr(study, "unit") else _of_rows(study))}
 
 
