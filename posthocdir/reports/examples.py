@@ -130,8 +130,10 @@ class Gallery:
     def _mapped(self, row: _Row) -> dict[str, Any]:
         """A row with a value for each of its positions. Uncertainty is scaled to end at 1."""
         maps, chunk = {name: row.outputs[name] for name in MAPS}, row.chunk
-        if self.task.likelihood.independent:  # the last region lies on top, and −1 is none
-            maps["label"] = (maps["label"] * np.arange(1, len(self.classes) + 1)).max(-1) - 1
+        if self.task.likelihood.independent:  # smaller regions lie on top, and −1 is none
+            present = maps["label"] == 1
+            areas = present.reshape(-1, len(self.classes)).sum(0)
+            maps["label"] = np.where(present.any(-1), np.where(present, areas, areas.max() + 1).argmin(-1), -1)
             maps["total"] = maps["total"].max(-1) / np.log(2)
         else:
             maps["total"] = maps["total"] / np.log(len(self.classes))
