@@ -20,6 +20,7 @@ from ..results import MonitorStatus, Uncertainty, origin_of
 from ..runtime.arguments import check_count, check_fraction
 from ..runtime.arrays import Arrays, joined
 from ..runtime.imports import require
+from ..storage.checks import damaged
 from ..storage.files import save_estimator
 from ..storage.pickling import VersionedEstimator
 from ..tasks.answers import padded_together, share_right
@@ -347,6 +348,8 @@ class Monitor(VersionedEstimator, BaseEstimator):
             state = {part: {k: v.numpy() for k, v in arrays.items()} for part, arrays in self.state_.items()}
             check_state(state, len(self.signals_), len(self.classes_))
             self.state_ = Tracker(state, self.window)
+            if self.task_key_ not in TASKS or self.status.rows < 0:
+                raise damaged("its monitor has no known task, or no count of its rows")
 
     def __copy__(self) -> "Monitor":
         (twin := self._stored())._restore()

@@ -8,6 +8,7 @@ import numpy as np
 from ..fitting.label_audit import LabelAudit
 from ..fitting.reference import UNKNOWN, Reference
 from ..runtime.arrays import Arrays
+from ..storage.checks import damaged
 from . import detector
 from .accuracy import accuracy_of, alignment_of, calibration, expected_right, margins_of, prior_of, unmixing
 from .martingales import MOST_ROWS, dated
@@ -191,4 +192,4 @@ def check_state(state: State, signals: int, classes: int) -> None:
     wrong = [name for part in shapes for name, x in state[part].items() if x.shape != shapes[part].get(name, ())]
     wrong += fresh.keys() - test.keys() - {"blame"}
     if wrong or not (rows <= test["rows"] and log["step"] > 0 and usual["alignment"] < signals):
-        raise ValueError(f"The monitor's saved {', '.join(wrong) or 'counts'} do not fit it. The file is damaged.")
+        raise damaged(f"its monitor's {', '.join(wrong) or 'counts'} do not fit the rest")

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..models.fingerprint import digest
+from .checks import blaming_the_file
 from .schema import FORMAT_VERSION
 
 
@@ -60,4 +61,5 @@ def read_archive(path: str | Path) -> tuple[Any, dict[str, Tensor], int]:
         )
     if not version.isdecimal() or metadata.get("checksum") != _checksum(int(version), text, tensors):
         raise ValueError(f"{path} fails its checksum: it has been altered since it was saved. Copy it again.")
-    return json.loads(text), tensors, int(version)
+    with blaming_the_file():
+        return json.loads(text), tensors, int(version)

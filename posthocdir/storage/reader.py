@@ -80,9 +80,13 @@ class Reader:
     def part(self, cls: type, fields: dict[str, Any], weights: dict[str, Tensor]) -> nn.Module:
         with isolated(0) if weights else nullcontext():  # new layers draw their first weights
             part = cls(**fields)
-        if own_weights(part, fields).keys() != weights.keys():
+        if _shapes(own_weights(part, fields)) != _shapes(weights):
             raise ValueError(f"The saved weights do not fit the layers of a {cls.__name__}. The file is damaged.")
         if weights:
             part.load_state_dict(weights, strict=False, assign=True)
             part.requires_grad_(False)
         return part.eval()
+
+
+def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in weights.items()}
