@@ -194,7 +194,10 @@ class Monitor(VersionedEstimator, BaseEstimator):
                 "of an export's outputs, or load it with load(path, model)."
             )
         subject = Subject("estimator", self.estimator_)
-        x, estimator = subject.transformed(x), subject.estimator
+        x, estimator = (
+            subject.transformed(subject.without(x, getattr(self.estimator_, "apart_", ()))),
+            subject.estimator,
+        )
         # Only the reader of the text can put the tag of a word on its tokens
         words = y is not None and self.task_ == "tokens" and preprocess_of(estimator) is not None and are_texts(x)
         for batch in read_batches(estimator, (x, y) if words else x, labels=words):

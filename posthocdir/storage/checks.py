@@ -24,7 +24,7 @@ MOST_ARRAY_BYTES = 2**27  # of all the arrays that the document spells out
 MOST_INPUT_VALUES = 2**27  # in one row
 MOST_EMPTY_WIDTH = 2**20
 MOST_REPEATS = {"squarings": 64, "steps": 1000, "n_samples": 1_000_000}  # fields that set the length of a loop
-PIPELINE_SETTINGS = {"verbose", "transform_input"}  # and not "memory", a folder that scikit-learn reads with pickle
+PIPELINE_SETTINGS = {"verbose", "transform_input", "apart_"}  # and not "memory", a folder that is read with pickle
 DTYPE = re.compile(r"[<>|=][biufUMmO]\d{0,9}(\[\w+\])?")
 # The kinds of node that may stand for a field, by its annotation
 KINDS: dict[Any, tuple[str, ...]] = {

@@ -75,6 +75,7 @@ class _FileWriter(Writer):
         steps.append([last_name, self.encode(last)])
         self.rows += [kept for _, step in front for kept in rows_kept(step)]
         settings = {"verbose": pipeline.verbose, "transform_input": pipeline.transform_input}
+        settings |= {"apart_": pipeline.apart_} if getattr(pipeline, "apart_", None) else {}
         return {"pipeline": steps, "settings": self.entries(settings)}
 
     def entry(self, part: Any) -> dict:
@@ -98,7 +99,9 @@ class _FileReader(Reader):
     def decode(self, node: Any) -> Any:
         match node:
             case {"pipeline": steps, "settings": settings}:
-                return class_named("pipeline")([*map(tuple, self.decode(steps))], **self.entries(settings))
+                pipeline = class_named("pipeline")([*map(tuple, self.decode(steps))])
+                vars(pipeline).update(self.entries(settings))
+                return pipeline
             case {"skops": data}:
                 return load_transformer(self.decode(data), may_name_cache=self.version < 3)
             case {"estimator": _, "state": {"predictor_": _}}:

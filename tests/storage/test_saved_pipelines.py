@@ -13,6 +13,7 @@ import sklearn.pipeline
 import torch
 from problems import assert_same, blobs, mlp
 from sklearn import preprocessing as pre
+from sklearn.base import clone
 from sklearn.compose import ColumnTransformer, make_column_selector
 from sklearn.decomposition import PCA, KernelPCA, TruncatedSVD
 from sklearn.ensemble import RandomTreesEmbedding
@@ -93,6 +94,24 @@ def test_a_transformer_before_a_wrapped_model(step, path):
     np.testing.assert_array_equal(load(path, model).predict_proba(numbers()[0]), pipeline.predict_proba(numbers()[0]))
     with pytest.raises(ValueError, match="does not hold the network"):
         load(path)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_column_of_groups_is_read_before_the_transformers_and_is_no_input(named, path):
+    x, y = numbers()
+    table = pd.DataFrame(x).add_prefix("f").assign(patient=[f"p{row // 2}" for row in range(60)])
+    inputs, model = table.drop(columns="patient"), mlp(8, 3, width=4)
+    front = ColumnTransformer([("all", pre.StandardScaler(), [*inputs])]) if named else pre.StandardScaler()
+    pipeline = make_pipeline(front, Softmax(model=model, random_state=0)).fit(table, y, groups="patient")
+    scaled = pre.StandardScaler().fit_transform(inputs)
+    alone = Softmax(model=model, random_state=0).fit(scaled, y, groups=table.patient)
+    assert pipeline[-1].threshold_ == alone.threshold_ != clone(alone).fit(scaled, y).threshold_
+    pipeline.save(path)
+    for rows in (table, inputs):
+        np.testing.assert_array_equal(load(path, model).predict_proba(rows), alone.predict_proba(scaled))
+    assert pipeline.monitor(reference=table).observe(table).rows == 60
+    with pytest.raises(ValueError, match=r"pipeline\[-1\].export_onnx"):
+        pipeline.export_onnx(path, table)
 
 
 def doubled(x):
