@@ -65,12 +65,12 @@ class DocumentCheck:
         self.parts, self.tensors = document["parts"], tensors
         self.sizes: dict[int, int] = {}  # how many parts each one holds, itself included
         self.array_bytes, self.archives = 0, set[str]()
-        if _kind(root := document["root"]) not in ("estimator", "pipeline") or not _is_fitted(root):
-            raise damaged("it holds no fitted estimator")
         for tensor in tensors.values():  # an empty one takes no room in the file, however wide it is
             if not tensor.numel() and math.prod(filter(None, tensor.shape)) > MOST_EMPTY_WIDTH:
                 raise damaged(f"an empty tensor is shaped {tuple(tensor.shape)}")
-        self.walk(root)
+        self.walk(root := document["root"])
+        if _kind(root) not in ("estimator", "pipeline") or not _is_fitted(root):
+            raise damaged("it holds no fitted estimator")
 
     def walk(self, node: Any) -> int:
         """Check a node, and count the parts under it."""
