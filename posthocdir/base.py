@@ -24,13 +24,17 @@ from .evaluation.metrics import ood_score
 from .fitting.context import FOLDS, FitContext, HeldOut, Need
 from .fitting.diagnostics import warn_if_memorised, warn_if_no_softmax, warn_of_labels
 from .fitting.read import Reader
+from .fitting.reweighting import checked_prior
+from .inference.abstaining import abstention_rule, with_costs
 from .inference.calibration import calibrated
-from .inference.decisions import abstention_rule, conformal_rule, require_rule
+from .inference.calibration_rows import CalibrationRows, require_rule
 from .inference.export import UncertaintyModule, write_onnx
 from .inference.neighbours import find_neighbours
+from .inference.prediction_sets import conformal_rule
 from .inference.predictor import Predictor
 from .inference.reading import predictor_of, read_batches
 from .inference.selection import select_rows
+from .inference.spans import span_frame
 from .inference.update import MOST_KEPT, News, check_teachable, updated, warn_of_losses
 from .models.built_in import Precomputed
 from .models.copies import is_model, not_a_model, private_copy
@@ -81,6 +85,9 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         What the model classifies. None is one class per row. `Uncertainty` gives the shapes of the others.
     false_alarm_rate : float
         The share of familiar rows that ``is_ood`` may flag.
+    calibration : {"temperature", "vector"}
+        "vector" also fits a scale and an offset for each class on labelled validation rows, as far as cross-validation
+        bears them out. ``label`` then follows ``probs``, and may differ from the model's.
     validation_fraction : float
         The share of rows held back when `fit` gets no ``validation``.
     classes : sequence or None
@@ -119,6 +126,7 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
     model: Any = None
     task: str | None = None
     false_alarm_rate: float = 0.05
+    calibration: str = "temperature"
     validation_fraction: float = 0.15
     classes: Any = None
     output: str | None = None
@@ -150,6 +158,7 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         if not self._takes_tasks:
             refuse_for(self.task, type(self).__name__)
         check_fraction(self.false_alarm_rate, "false_alarm_rate")
+        check_choice(self.calibration, "calibration", ("temperature", "vector"))
         check_fraction(self.validation_fraction, "validation_fraction")
         if self.preprocess is not None and not callable(self.preprocess):
             raise TypeError(f"preprocess={self.preprocess!r} is not callable. Pass a function of a list of raw items.")
@@ -240,6 +249,10 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             )
             if draft._keeps_weights():
                 warn_of_labels(context)
+            if draft.calibration == "vector" and not (context.validated and context.held.labelled):
+                raise ValueError(
+                    "calibration='vector' needs labelled rows that the model has not seen. Pass validation=."
+                )
             warn_if_no_softmax(context, declared=draft.output is not None)
             draft._solve_and_calibrate(context, draft._cross_fit(context))
             warn_if_memorised(context, draft.predictor_.reference)
@@ -277,9 +290,8 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         for parameter in set(method.parameters()) - shared:
             parameter.requires_grad_(False)
         rate = self.false_alarm_rate
-        draft = Predictor(
-            network=context.network, method=method, classes=context.classes, false_alarm_rate=rate, threshold=0.0
-        )
+        fields = {"classes": context.classes, "false_alarm_rate": rate, "calibration": self.calibration}
+        draft = Predictor(network=context.network, method=method, threshold=0.0, **fields)
         context.held_out.fold_heads = fold_heads
         self.predictor_: Predictor = calibrated(draft.eval(), context.held_out, rate)
         context.held_out.fold_heads = ()
@@ -337,7 +349,15 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         return ood_score(inside, outside)
 
     def conformalize(
-        self: E, data: Any, coverage: float = 0.9, *, score: str = "plain", class_conditional: bool = False
+        self: E,
+        data: Any,
+        coverage: float | Mapping[Any, float] = 0.9,
+        *,
+        score: str = "plain",
+        class_conditional: bool = False,
+        confidence: float | None = None,
+        groups: Any = None,
+        by: Any = None,
     ) -> E:
         """Calibrate `predict_set` by split conformal prediction.
 
@@ -348,21 +368,30 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         ----------
         data
             Labelled rows that neither the model nor `fit` has seen: at least coverage / (1 − coverage) of them.
-        coverage : float
-            The least probability that the set of a new row from the same source holds its label.
+        coverage : float or dict
+            The least probability that the set of a new row from the same source holds its label. A dict gives a level
+            for each class, and a class that it leaves out gets 0.9.
         score : {"plain", "adaptive"}
             "plain" gives the smallest sets on average, some of them empty. "adaptive" gives larger sets to harder
             rows, and none is empty.
         class_conditional : bool
-            Whether the coverage must hold within every class. Each then needs that many rows.
+            Whether the coverage must hold within every class. A class with too few rows is then always in the set.
+        confidence : float or None
+            The probability that the levels hold for this calibration. With None they hold on average over calibrations.
+        groups : array, str or None
+            The unit that each row belongs to, such as a patient: a value for each row, or the name of a key or column.
+            Without it the rows must be independent.
+        by : array, str, list of str or None
+            Each row's subgroup, in the same forms. The coverage then holds within each, and predictions need none.
 
         Returns
         -------
         self
-            With the thresholds in ``conformal_``.
+            With the thresholds in ``conformal_`` and, after `by`, the subgroup that is "binding" and any with
+            "too_few".
         """
-        batches = read_batches(self, data, labels=True)
-        self.conformal_ = conformal_rule(predictor_of(self), batches, coverage, score, class_conditional)
+        rows = CalibrationRows(self, predictor_of(self), data, "conformalize", groups=groups, by=by)
+        self.conformal_ = conformal_rule(rows, coverage, score, class_conditional, confidence)
         return self
 
     def predict_set(self, x: Any) -> np.ndarray:
@@ -386,10 +415,15 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         measure: str = "risk",
         outliers: Any = None,
         outlier_share: float | None = None,
+        class_conditional: bool = False,
+        costs: Any = None,
+        groups: Any = None,
+        by: Any = None,
     ) -> E:
         """Set the threshold of `abstains` on held-out rows, for one of two targets.
 
         With a `task`, each pixel, tag or label is answered or declined, and each row weighs the same in the target.
+        For a tagger with BIO tags, `error_rate` is that of the entities of `predict_spans`.
 
         Parameters
         ----------
@@ -407,18 +441,26 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             holds for traffic that contains such rows, and an answer to one counts as wrong.
         outlier_share : float or None
             Their share of that traffic. None takes their share of the rows given.
+        class_conditional : bool
+            Whether the target must hold among the answers of each class, so that `error_rate` bounds its precision.
+        costs : array of shape (classes, classes) or None
+            ``costs[true, answer]``. ``label`` is then the cheapest answer, and rows are ranked by its expected cost.
+        groups, by
+            As in `conformalize`.
 
         Returns
         -------
         self
             With the rule in ``abstention_``.
         """
-        predictor = predictor_of(self)
-        batches = read_batches(self, data, labels=error_rate is not None)
-        outside = None if outliers is None else read_batches(self, outliers)
+        predictor, needs_labels = with_costs(predictor_of(self), costs), None if error_rate is None else "error_rate="
+        rows = CalibrationRows(self, predictor, data, needs_labels, groups=groups, by=by)
+        outside = None if outliers is None else CalibrationRows(self, predictor, outliers, None, outlying=True)
         targets = {"error_rate": error_rate, "coverage": coverage, "confidence": confidence}
         with isolated(resolve_seed(self.random_state)):
-            self.abstention_ = abstention_rule(predictor, batches, measure, outside, outlier_share, **targets)
+            self.abstention_ = abstention_rule(
+                rows, measure, bool(class_conditional), outside, outlier_share, **targets
+            )
         return self
 
     def abstains(self, x: Any) -> np.ndarray:
@@ -432,7 +474,19 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         require_rule(predictor_of(self).abstention, "abstains has no threshold. Call calibrate_abstention(data, ...)")
         return self._output(x, "abstains")
 
-    def update(self: E, *, familiar: Any = None, outliers: Any = None, validation: Any = None) -> E:
+    def predict_spans(self, x: Any) -> Any:
+        """A tagger's entities, for ``task="tokens"`` with `classes` in the BIO scheme. Needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            A row for each entity: its "row" in `x`; its "start" and its exclusive "end", in characters for strings and
+            in tokens otherwise; its type as "label"; the "risk" that it is not exactly right; "is_ood" if any of its
+            words is flagged; and "abstains" if any is declined.
+        """
+        return span_frame(predictor_of(self), read_batches(self, x))
+
+    def update(self: E, *, familiar: Any = None, outliers: Any = None, validation: Any = None, prior: Any = None) -> E:
         """Learn from rows that turned up after `fit`. Each argument is any data that `fit` takes.
 
         `familiar` and `outliers` move ``score`` and ``is_ood`` only, and add to those of earlier calls. False alarms
@@ -447,6 +501,8 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         validation : data or None
             Rows that the model was not trained on. They set the threshold again, at the current `false_alarm_rate`,
             and the temperature too if they have labels.
+        prior : dict, array of shape (classes,) or None
+            The classes' shares in deployment. ``probs`` is corrected for them by Bayes' rule, and ``label`` follows it.
 
         Returns
         -------
@@ -455,8 +511,9 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         """
         old = predictor_of(self)
         given = [data for data in (familiar, outliers, validation) if data is not None]
-        if not given:
-            raise ValueError("update got no rows. Pass familiar=, outliers= or validation=.")
+        if not given and prior is None:
+            raise ValueError("update got no rows. Pass familiar=, outliers=, validation= or prior=.")
+        shares = None if prior is None else checked_prior(prior, old.classes, old.network.task.likelihood)
         if outliers is not None and (outliers is familiar or outliers is validation):
             raise ValueError("The same rows were given as outliers and as familiar ones. Pass them as one of the two.")
         if familiar is validation and is_one_shot(familiar):
@@ -469,9 +526,9 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         def sampled(data: Any) -> Rows | None:
             return None if data is None else reader.sample(context, data, labels=False).sample(MOST_KEPT)
 
-        with isolated(resolve_seed(self.random_state)):
+        with isolated(resolve_seed(self.random_state)), reporting(self.verbose):
             held_out = None if validation is None else HeldOut(old.network, reader.sample(context, validation), True)
-            news = News(sampled(familiar), sampled(outliers), held_out)
+            news = News(sampled(familiar), sampled(outliers), held_out, shares)
             names = [name for name in ("predictor_", "plain_predictor_") if name in vars(self)]  # a flow keeps both
             new: dict[str, Any] = {name: updated(getattr(self, name), news, self.false_alarm_rate) for name in names}
         warn_of_losses(old, new["predictor_"], news)

@@ -7,6 +7,7 @@ from . import methods, monitoring, students, teachers
 from .data.signature import Signature
 from .distiller import DirichletDistiller
 from .fitting.reference import Reference
+from .fitting.reweighting import VectorScaling
 from .fitting.risk import RiskModel
 from .fitting.row_score import RowScore
 from .fitting.sketch import Sketch
@@ -47,6 +48,7 @@ SAVED: dict[str, type] = {  # by their names in files, which never change
     "update/scale": Scale,
     "update/source": Source,
     "update/taught": Taught,
+    "vector-scaling": VectorScaling,
 }
 register(SAVED, students.SAVED, teachers.SAVED, methods.SAVED, monitoring.SAVED, legacy.SAVED)
 restore_old_paths()

@@ -142,7 +142,7 @@ def _unpadded(rows: Unpadded) -> Iterator[tuple[slice, dict[str, Tensor]]]:
 
 
 def _prepared(inputs: Any, examples: list[Example], tags: bool) -> Prepared:
-    extra = _token_places(inputs) if tags else {}
+    extra = token_places(inputs) if tags else {}
     if isinstance(inputs, Mapping):
         inputs = {key: x for key, x in inputs.items() if key not in ("offset_mapping", "special_tokens_mask")}
     if all(example.label is None for example in examples):
@@ -154,7 +154,7 @@ def _prepared(inputs: Any, examples: list[Example], tags: bool) -> Prepared:
     return Prepared(inputs, np.stack(labels) if is_array(labels[0]) else labels, examples, extra)
 
 
-def _token_places(inputs: Any) -> dict[str, Tensor]:
+def token_places(inputs: Any) -> dict[str, Tensor]:
     """From a fast tokenizer's output. A special token belongs to word −1."""
     if encodings := getattr(inputs, "encodings", None):
         words = [[-1 if word is None else word for word in encoding.word_ids] for encoding in encodings]

@@ -97,7 +97,7 @@ def differential_entropy(alpha: Tensor) -> Tensor:
 
 
 def summarise(alpha: Tensor, has_prior: bool = False) -> dict[str, Tensor]:
-    """The fields of `Uncertainty` that a Dirichlet defines, scored by mutual information. Classes are on the second axis.
+    """The fields of `Uncertainty` that a Dirichlet defines, with the classes on the second axis.
 
     If α `has_prior`, so that its smaller entries sum to 0.01 or more, nothing cancels and fewer operations serve.
     """

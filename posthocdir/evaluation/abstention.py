@@ -1,17 +1,15 @@
 """The uncertainty above which a model should not answer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import betaincinv, logsumexp
+from scipy.special import betaincinv
 
 from ..runtime.arguments import check_fraction
 from .checks import check_judged, check_scores
-from .conformal import conformal_quantile
+from .conformal import conformal_quantile, ratio_bound, rows_needed
 
 CANDIDATES = 20  # thresholds tried when the error rate must hold with some confidence
-STAKES = np.array([0.1, 0.25, 0.5, 0.75, 0.95])
 
 
 def check_target(error_rate: float | None, coverage: float | None, confidence: float | None) -> None:
@@ -57,60 +55,75 @@ def abstention_threshold(
         return conformal_quantile(check_scores(uncertainty, "uncertainty"), coverage)
     if correct is None:
         raise ValueError("error_rate= needs to know which rows were right. Pass correct=predicted == y.")
-    return error_threshold(*check_judged(uncertainty, correct), error_rate, confidence)
+    values, correct = check_judged(uncertainty, correct)
+    found = error_threshold(values, correct, error_rate, None if confidence is None else 1 - confidence)
+    if found.value is None:
+        raise unmet(error_rate, confidence, found.lowest, f"these {len(values)} rows")
+    return found.value
+
+
+class Threshold(NamedTuple):
+    value: float | None  # None if no threshold meets the target
+    lowest: float  # the best error rate that any shows
+    binding: int  # the subgroup that keeps it from being higher
+    too_few: list[tuple[int, int]]  # the subgroups that could not show the target with no error at all, and their rows
 
 
 def error_threshold(
     uncertainty: np.ndarray,
     correct: np.ndarray,
     error_rate: Any,
-    confidence: float | None,
+    miss: float | None,
     rows: np.ndarray | None = None,
-) -> float:
-    """The highest threshold that meets `error_rate`. `rows` says which row each prediction is from.
+    subgroups: np.ndarray | None = None,
+    fewest: int = 1,
+) -> Threshold:
+    """The highest threshold that meets `error_rate` in every subgroup, on these rows or but for a chance `miss`.
 
-    The rows are what is independent, so each has the same weight however many predictions it has.
+    `rows` says which independent row each prediction is from. Each row has the same weight, which its predictions share
+    as if there were at least `fewest` of them. A threshold that fails does so in some subgroup, and must pass that
+    one's test, so only the thresholds share the chance.
     """
-    _, row, sizes = np.unique(
-        np.arange(len(correct)) if rows is None else rows, return_inverse=True, return_counts=True
-    )
+    rows = np.arange(len(correct)) if rows is None else rows
+    subgroups = np.zeros(len(correct), int) if subgroups is None else subgroups
     thresholds, level = np.unique(uncertainty, return_inverse=True)
-    weights = 1 / sizes[row]
-    answered, wrong = np.bincount(level, weights).cumsum(), np.bincount(level, weights * ~correct).cumsum()
-    risk = wrong / answered
-    if confidence is not None:
-        tried = np.unique(np.searchsorted(answered, np.arange(1, CANDIDATES + 1) * len(sizes) / CANDIDATES - 1e-9))
-        tried = tried.clip(max=len(thresholds) - 1)
-        thresholds, answered, wrong, miss = (
-            thresholds[tried],
-            answered[tried],
-            wrong[tried],
-            (1 - confidence) / len(tried),
+    tried, risks, too_few = np.arange(len(thresholds)), {}, []
+    if miss is not None:
+        shares = np.bincount(level).cumsum() / len(level)
+        tried = np.unique(np.searchsorted(shares, np.arange(1, CANDIDATES + 1) / CANDIDATES - 1e-9))
+        miss /= len(tried)
+    for subgroup in (distinct := np.unique(subgroups).tolist()):
+        own = subgroups == subgroup
+        _, row, sizes = np.unique(rows[own], return_inverse=True, return_counts=True)
+        if len(distinct) > 1 and len(sizes) < rows_needed(1 - error_rate, miss):
+            too_few.append((subgroup, len(sizes)))
+            continue
+        weights = 1 / np.maximum(sizes, min(fewest, sizes.max()))[row]
+        answered, wrong = (
+            np.bincount(level[own], x, len(thresholds)).cumsum()[tried] for x in (weights, weights * ~correct[own])
         )
-        if sizes.max() == 1:
-            risk = np.where(wrong == answered, 1, betaincinv(wrong + 1, np.maximum(answered - wrong, 1), 1 - miss))
+        if miss is None:
+            risks[subgroup] = wrong / np.maximum(answered, 1e-12)
+        elif sizes.max() == 1:
+            risks[subgroup] = np.where(
+                wrong == answered, 1, betaincinv(wrong + 1, np.maximum(answered - wrong, 1), 1 - miss)
+            )
         else:
-            given = (weights * (level <= i) for i in tried)
-            risk = np.array([ratio_bound(np.bincount(row, x), np.bincount(row, x * ~correct), miss) for x in given])
-    if not (met := risk <= error_rate).any():
-        how = "reach" if confidence is None else f"show with confidence {confidence}"
-        raise ValueError(
-            f"No threshold meets error_rate={error_rate}: the lowest that these {len(sizes)} rows {how} is "
-            f"{risk.min():.3g}. Pass a higher error_rate, or more rows."
-        )
-    return float(thresholds[met][-1])
+            given = (weights * (level[own] <= index) for index in tried)
+            risks[subgroup] = np.array(
+                [ratio_bound(np.bincount(row, x), np.bincount(row, x * ~correct[own]), miss) for x in given]
+            )
+    if not risks:
+        return Threshold(None, 1.0, too_few[0][0], too_few)
+    worst = (table := np.stack(list(risks.values()))).max(0)
+    met = np.flatnonzero(worst <= error_rate)
+    binding = list(risks)[table[:, min(met[-1] + 1, len(tried) - 1) if len(met) else worst.argmin()].argmax()]
+    return Threshold(float(thresholds[tried[met[-1]]]) if len(met) else None, float(worst.min()), binding, too_few)
 
 
-def ratio_bound(answered: np.ndarray, wrong: np.ndarray, miss: float) -> float:
-    """An upper bound on E[wrong] / E[answered] that fails with probability at most `miss`, from independent rows.
-
-    Each row gives shares with 0 ≤ wrong ≤ answered ≤ 1. If the ratio is r or more, then for any stake s in [0, 1) the
-    product of 1 + s (r · answered − wrong) / (1 − r) has a mean of at most 1, and so has its average over stakes. By
-    Markov's inequality, r is ruled out once that average reaches 1 / miss (Waudby-Smith and Ramdas, 2024).
-    """
-
-    def evidence(r: float) -> float:
-        logs = np.log1p(STAKES[:, None] * (r * answered - wrong) / (1 - r)).sum(1)
-        return float(logsumexp(logs) - np.log(len(STAKES)) + np.log(miss))
-
-    return 1.0 if evidence(1 - 1e-9) <= 0 else brentq(evidence, 0, 1 - 1e-9, xtol=1e-6)
+def unmet(error_rate: Any, confidence: float | None, lowest: float, rows: str) -> ValueError:
+    how = "reach" if confidence is None else f"show with confidence {confidence}"
+    return ValueError(
+        f"No threshold meets error_rate={error_rate}: the lowest that {rows} {how} is {lowest:.3g}. Pass a higher "
+        "error_rate, or more rows."
+    )

@@ -50,6 +50,7 @@ class HeldOut:
     rows: Rows
     validated: bool  # whether they were given as rows that the model has not seen
     training: Rows = field(default_factory=Rows)  # some training rows, where those are still to hand
+    keeps_scores: bool = False  # whether a head should leave its score as it is, and set only its temperatures
     fold_heads: Sequence[Any] = ()  # where these rows were fitted on too: a head fitted without each fold of them
 
     @cached_property

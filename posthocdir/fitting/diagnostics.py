@@ -116,16 +116,17 @@ def warn_of_labels(context: FitContext) -> None:
     sets = {"the validation rows" if context.validated else "the data": context.held_out}
     if context.validated and network.origin == "given" or not context.held.labelled:
         sets["the training rows"] = training
-    for what, held_out in sets.items():
-        audit = LabelAudit(network.task, context.classes, what)
-        for batch, maps in held_out.maps() if held_out.rows.labelled else ():
-            found = {
-                "y": network.labels_on(batch, maps.logits),
-                "label": network.task.likelihood.choices(maps.logits).argmax(1),
-            }
-            audit.add({name: network.task.arranged(x).numpy() for name, x in found.items()}, batch)
-        if audit.warn():
-            return
+    any(audit_labels(held_out, context.classes, what) for what, held_out in sets.items())
+
+
+def audit_labels(held_out: HeldOut, classes: np.ndarray, what: str) -> bool:
+    """Returns whether it warned."""
+    network = held_out.network
+    audit = LabelAudit(network.task, classes, what)
+    for batch, maps in held_out.maps() if held_out.rows.labelled else ():
+        found = {"y": network.labels_on(batch, maps.logits), "label": network.task.likelihood.label(maps.logits)}
+        audit.add({name: network.task.arranged(x).numpy() for name, x in found.items()}, batch)
+    return audit.warn()
 
 
 def warn_if_no_softmax(context: FitContext, declared: bool) -> None:

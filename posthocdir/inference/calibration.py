@@ -18,19 +18,21 @@ from ..fitting.context import HeldOut, folds_of
 from ..fitting.diagnostics import error_count, usual_error
 from ..fitting.positions import all_are_familiar, no_positions_error, small_batches
 from ..fitting.reference import held_columns, reference_of
+from ..fitting.reweighting import MOST_VALUES, fit_vector_scaling, implied_prior
 from ..fitting.risk import fit_risk
 from ..fitting.row_score import fit_row_score
 from ..fitting.sketch import fit_sketch
 from ..fitting.threshold import alarm_threshold, tie_margin
-from ..models.activations import Activations
 from ..runtime import draws
-from ..runtime.arrays import Arrays, joined
+from ..runtime.arrays import Arrays, float32_floor, joined
 from ..tasks.answers import sampled_predictions
 from ..tasks.labels import UNLABELLED
-from .predictor import Predictor
+from .predictor import CALIBRATED, Predictor
+from .spans import finds_spans, spans
 
-JUDGED_POSITIONS = 2**20  # that set the positions' threshold
+JUDGED_POSITIONS = 2**19  # that set the positions' threshold
 JUDGED_PREDICTIONS = 2**16  # that fit the risk
+FROM_LABELS = ("risk_model", "span_risk_model", "vector_scaling", "implied_prior")  # which rows without labels leave
 CHECKED_ROWS, BY_CHANCE = 100, 0.01  # the training rows that test the rows' threshold, and the test's level
 
 
@@ -47,88 +49,169 @@ def calibrated(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float)
 def thresholded(predictor: Predictor, held_out: HeldOut, false_alarm_rate: float) -> Predictor:
     """`calibrated`, with the head left as it is. Decisions and updates are cleared: they held for other scores."""
     rate, judged = float(false_alarm_rate), held_out.validated and held_out.rows.labelled
-    cleared = dict.fromkeys(("row_score", "risk_model", "conformal", "abstention", "correction"))
+    kept = {} if judged else {name: getattr(predictor, name) for name in FROM_LABELS}
+    cleared = dict.fromkeys((*CALIBRATED, "prior", "conformal", "abstention", "correction")) | kept
     blank = predictor.replaced(**cleared, false_alarm_rate=rate, threshold=0.0)
-    columns, points, predictions, position_scores = (
-        [],
-        [],
-        [],
-        _PositionScores(len(held_out.rows), all_are_familiar(predictor.network)),
-    )
-    for judge, batch, maps in _judges(blank, held_out):
-        outputs = judge.outputs(batch, maps)
+    if judged and blank.calibration == "vector":
+        blank = _with_vector_scaling(blank, held_out)
+    columns, choices, predictions = [], [], []
+    position_scores = _PositionScores(len(held_out.rows), all_are_familiar(predictor.network))
+    for outputs, batch in _answers(blank, held_out):
         columns.append(
             held_columns(outputs) | ({"groups": batch.extra["groups"].numpy()} if "groups" in batch.extra else {})
         )
-        points.append(blank.place(batch, maps))
+        choices.append(_flat_choices(blank, outputs, held_out))
         position_scores.add(outputs)
         if judged and "y" in outputs:
             values: Arrays = {name: outputs[name] for name in ("risk", "rival") if name in outputs}
             predictions.append(sampled_predictions(outputs, values, JUDGED_PREDICTIONS // len(held_out.rows), True))
     held, fitted, tie = joined(columns), dict[str, Any](), tie_margin(predictor.observed)
     if predictor.network.task.layout.has_positions:
-        fitted, held["signals"][:, 0] = position_scores.pooled(rate, tie)
-    units = held.pop("groups", None)
-    earlier, located = predictor.correction, torch.cat(points)
+        fitted, held["signals"][:, 0] = position_scores.pooled(rate, tie, len(predictor.classes))
+    units, earlier, located = held.pop("groups", None), predictor.correction, _located(blank, held_out)
     sketch = earlier.sketch if earlier else fit_sketch(located, predictor.network)
     held |= {} if sketch is None else {"sketches": sketch.rounded(located, earlier is None).numpy()}
     reference = reference_of(held, predictor.head.cause_names, held_out.validated, sketch)
+    probs, _, y = map(torch.cat, zip(*choices, strict=True))
+    if judged or blank.implied_prior is None:
+        fitted["implied_prior"] = implied_prior(probs, y if judged else torch.full_like(y, UNLABELLED))
     new = blank.replaced(
-        **fitted,
+        **fitted | ({"risk_model": fit_risk(joined(predictions))} if judged else {}),
         threshold=alarm_threshold(held["signals"][:, 0], rate, not held_out.validated, tie, units),
-        risk_model=fit_risk(joined(predictions)) if judged else predictor.risk_model,
         held_out_errors=error_count(held["outcomes"], usual_error(reference)) if held_out.validated else None,
-        reference=reference.to(predictor.network.device),
+        reference=reference,
     )
-    return (
-        _covering(new, held_out.training, len(held_out.rows))
-        if fitted and held_out.validated and len(held_out.training)
-        else new
-    )
+    new = _on_device(new)
+    if judged and finds_spans(new):
+        found = joined([spans(new, outputs, batch) for outputs, batch in _answers(new, held_out) if "y" in outputs])
+        new = new.replaced(span_risk_model=fit_risk({name: found[name][found["judged"]] for name in ("risk", "right")}))
+    if new.row_score is not None and held_out.validated and len(held_out.training):
+        new = _covering(new, held_out.training, len(held_out.rows))
+    return new.replaced(prior=predictor.prior)
 
 
-def _judges(predictor: Predictor, held_out: HeldOut) -> Iterator[tuple[Predictor, Batch, Activations]]:
-    """The held-out rows, each with a predictor that was not fitted on it."""
+def _on_device(predictor: Predictor) -> Predictor:
+    names, device = (*CALIBRATED, "reference"), predictor.network.device
+    return predictor.replaced(**{name: x.to(device) for name in names if (x := getattr(predictor, name)) is not None})
+
+
+def _flat_choices(predictor: Predictor, outputs: Arrays, held_out: HeldOut) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities, logits and labels of a few real positions of each row, with the classes second."""
+    task, logits = predictor.network.task, torch.tensor(outputs["logits"])
+    probs = torch.tensor(task.likelihood.by_class(outputs["probs"]))
+    y = torch.tensor(outputs["y"]) if "y" in outputs else torch.full(probs.shape[:-1], UNLABELLED)
+    if task.layout.has_positions:
+        real = torch.tensor(outputs["mask"])
+        labelled = (y != UNLABELLED).reshape(*real.shape, -1).any(-1)
+        real = labelled if labelled.any() else real
+        share = MOST_VALUES / logits.shape[1] / len(held_out.rows) / real[0].numel()
+        chosen = real if share >= 1 else real & (draws.rand(real.shape) < share)
+        probs, logits, y = probs[chosen], logits.movedim(1, -1)[chosen], y[chosen]
+    return probs.movedim(-1, 1), logits, y
+
+
+def _with_vector_scaling(predictor: Predictor, held_out: HeldOut) -> Predictor:
+    parts = [_flat_choices(predictor, outputs, held_out) for outputs, _ in _answers(predictor, held_out)]
+    probs, logits, y = map(torch.cat, zip(*parts, strict=True))
+    known = (y != UNLABELLED).reshape(len(y), -1).any(1).nonzero()[:, 0]
+    if not predictor.network.task.layout.has_positions:  # the rows may be sorted by class
+        known = known[draws.randperm(len(known))[: max(MOST_VALUES // logits.shape[1], 1024)]]
+    scaling = fit_vector_scaling(probs[known], logits[known], y[known], predictor.network.task.likelihood)
+    return _on_device(predictor.replaced(vector_scaling=scaling))
+
+
+def _judges(predictor: Predictor, held_out: HeldOut) -> list[Predictor]:
+    """For each fold of a pool, the predictor as it would be without those rows. Other held-out rows need none."""
     method: Any = predictor.method
     heads = (predictor.head.cross_fitted(fold, held_out, predictor.false_alarm_rate) for fold in held_out.fold_heads)
-    judges = [predictor.replaced(method=method.replaced(head=head.eval())) for head in heads]
+    return [predictor.replaced(method=method.replaced(head=head.eval())) for head in heads]
+
+
+def _answers(predictor: Predictor, held_out: HeldOut) -> Iterator[tuple[Arrays, Batch]]:
+    """The held-out rows' outputs, each from a predictor that was not fitted on it."""
+    judges = _judges(predictor, held_out)
     for batch, maps in held_out.seen_by(predictor.observed).maps():
         if not judges:
-            yield predictor, batch, maps
+            yield predictor.outputs(batch, maps), batch
         for fold, judge in enumerate(judges):
             if (own := folds_of(batch) == fold).any():
-                yield judge, batch.take(own), maps.take(own)
+                yield judge.outputs(batch.take(own), maps.take(own)), batch.take(own)
+
+
+def _located(predictor: Predictor, held_out: HeldOut) -> Tensor:
+    """The coordinates of the rows of `_answers`, in that order.
+
+    Axes lean toward the rows that they were fitted on. So in a pool each row takes the coordinates that its own judge
+    gives it, turned into the predictor's frame by the rotation that best matches the other rows (Schönemann, 1966).
+    """
+    judges, parts, folds = [predictor, *_judges(predictor, held_out)], [], []
+    for number, (batch, maps) in enumerate(held_out.seen_by(predictor.observed).maps()):
+        parts.append([judge.place(batch, maps) for judge in judges])
+        folds.append(number * len(judges) + folds_of(batch) * (len(judges) > 1))
+    (points, *others), order = map(torch.cat, zip(*parts, strict=True)), torch.cat(folds)
+    located = points.clone()
+    for fold, theirs in enumerate(others):
+        if theirs.shape != points.shape or not torch.equal(theirs, points):
+            own = order % len(judges) == fold
+            left, _, right = torch.linalg.svd(theirs[~own].T @ points[~own], full_matrices=False)
+            located[own] = theirs[own] @ left @ right
+    return located[order.argsort(stable=True)]
 
 
 class _PositionScores:
     """Those of the held-out rows. A row is judged on all its real positions, and a position only if it is familiar."""
 
     def __init__(self, rows: int, all_familiar: bool) -> None:
-        self.rows, self.all_familiar = rows, all_familiar
+        self.rows, self.all_familiar, self.count = rows, all_familiar, 0
         self.maps: list[tuple[Tensor, Tensor]] = []
-        self.familiar: list[Tensor] = []
+        self.familiar: list[Arrays] = []
 
     def add(self, outputs: Arrays) -> None:
         if "mask" not in outputs:
             return
-        scores, mask = torch.tensor(outputs["position_score"]), outputs["mask"]
-        self.maps.append((scores, torch.tensor(mask)))
-        labelled = (
-            (outputs["y"] != UNLABELLED).reshape(*mask.shape, -1).any(-1)
-            if "y" in outputs and not self.all_familiar
-            else mask
-        )
-        values, share = scores[torch.tensor(labelled)], JUDGED_POSITIONS / self.rows / mask[0].size
-        self.familiar.append(values if share >= 1 else values[draws.rand(len(values)) < share])
+        scores, mask, label = outputs["position_score"], outputs["mask"], outputs["label"]
+        self.maps.append((torch.tensor(scores), torch.tensor(mask)))
+        labelled = (outputs["y"] != UNLABELLED).reshape(*mask.shape, -1).any(-1) if "y" in outputs else mask
+        used, share = mask if self.all_familiar else labelled, JUDGED_POSITIONS / self.rows / mask[0].size
+        used = used if share >= 1 else used & (draws.rand(used.shape).numpy() < share)
+        found = {"score": scores[used], "labelled": labelled[used], "row": self.count + used.nonzero()[0]}
+        self.familiar.append(found | {"label": label[used] if label.shape == mask.shape else 0 * found["row"]})
+        self.count += len(mask)
 
-    def pooled(self, rate: float, tie: float) -> tuple[dict[str, Any], np.ndarray]:
-        """The predictor's fields for positions, and the score of each row."""
-        if not len(values := torch.cat(self.familiar)):
+    def pooled(self, rate: float, tie: float, classes: int) -> tuple[dict[str, Any], np.ndarray]:
+        """The predictor's fields for positions, and the score of each row.
+
+        Each predicted class that enough rows have gets a threshold of its own. The others share one if they can.
+        """
+        found = joined(self.familiar)
+        if not len(values := torch.tensor(found["score"])):
             raise no_positions_error("held-out")
+
+        def threshold(chosen: np.ndarray, fewest: float = 1 / rate) -> float | None:
+            """For the labelled positions and for the others, such as later pieces of words, whichever is higher."""
+            levels = []
+            for part in (chosen & found["labelled"], chosen & ~found["labelled"]):
+                if (rows := len(np.unique(found["row"][part]))) >= fewest:  # the rows drawn are what is uncertain
+                    levels.append(
+                        float(np.quantile(found["score"][part], 1 - rate * max(1 - 1 / rows, 0.9), method="higher"))
+                    )
+            return max(levels) + tie * abs(max(levels)) if levels else None
+
+        everything = np.ones(len(values), bool)
+        common = threshold(everything) or threshold(everything, 1)
+        own = {
+            label: level
+            for label in np.unique(found["label"])
+            if (level := threshold(found["label"] == label)) is not None
+        }
+        rest = threshold(~np.isin(found["label"], list(own))) or max([common, *own.values()])
+        limits = torch.tensor(float32_floor([own.get(label, rest) for label in range(classes)]))
         row_score = fit_row_score(self.maps, values, logarithm=bool(values.min() >= 0))
-        # What is uncertain is the rows drawn, however many positions each has
-        level = float(np.quantile(values, 1 - rate * max(1 - 1 / self.rows, 0.9), method="higher"))
-        fields = {"row_score": row_score, "position_threshold": level + tie * abs(level)}
+        fields = {
+            "row_score": row_score,
+            "position_threshold": common,
+            "position_thresholds": limits if found["label"].any() else None,
+        }
         return fields, torch.cat([row_score(*pair) for pair in self.maps]).numpy()
 
 

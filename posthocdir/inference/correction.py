@@ -73,15 +73,13 @@ class Source(FittedModule):
     unlikeness: Kernel  # over 0 for a row like the held-out ones, or like nothing that it has seen
     ceilings: Tensor  # (causes,)
     cut: float = 0.0
+    left_out: Tensor | None  # (rows, 2): `beyond` and the level of its own rows, each as if it were new
 
-    def beyond(self, distance: Tensor, level: Tensor, unlikeness: Tensor) -> Tensor:
-        z = (torch.stack([distance, level], 1) - self.means) / self.spreads
-        return z.amax(1) + unlikeness.clamp_min(0) - self.cut
-
-    def excess(self, points: Tensor, sketches: Tensor, level: Tensor, causes: Tensor | None) -> Tensor:
-        """Over 0 for a row that is unfamiliar even to this source."""
-        excess = self.beyond(self.cloud(points), level, self.unlikeness(sketches))
-        return excess if causes is None else excess + (causes - self.ceilings).amax(1).clamp_min(0)
+    def beyond(self, points: Tensor, sketches: Tensor, level: Tensor, causes: Tensor | None) -> Tensor:
+        """Over `cut` for a row that is unfamiliar even to this source."""
+        z = (torch.stack([self.cloud(points), level], 1) - self.means) / self.spreads
+        beyond = z.amax(1) + self.unlikeness(sketches).clamp_min(0)
+        return beyond if causes is None else beyond + (causes - self.ceilings).amax(1).clamp_min(0)
 
 
 class Taught(FittedModule):
@@ -90,6 +88,8 @@ class Taught(FittedModule):
     outliers: Tensor  # (rows, rank), rounded sketches
     outlier_levels: Tensor  # (rows,)
     approved: Tensor  # (rows, rank)
+    floor: float | None  # the threshold that the held-out rows set, before any of this
+    held_beyond: Tensor | None  # (held-out rows, sources): `Source.beyond`, for those approved before the rows came
 
 
 class Correction(FittedModule):
@@ -105,7 +105,7 @@ class Correction(FittedModule):
         sketches, level = self.sketch(points), self.scale.level(score)
         lowest = level
         for source in self.sources:
-            lowest = lowest.minimum(self.anchor + source.excess(points, sketches, level, causes))
+            lowest = lowest.minimum(self.anchor - source.cut + source.beyond(points, sketches, level, causes))
         change = lowest - level if self.lift is None else lowest - level + self.lift(sketches).clamp_min(0)
         return self.scale.moved(score, change), change
 

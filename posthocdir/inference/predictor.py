@@ -14,6 +14,7 @@ from ..dirichlet.measures import entropy
 from ..evaluation.conformal import nonconformity
 from ..evaluation.measures import measured
 from ..fitting.reference import Reference
+from ..fitting.reweighting import VectorScaling
 from ..fitting.risk import RiskModel, doubted
 from ..fitting.row_score import RowScore
 from ..models.activations import Activations
@@ -25,14 +26,16 @@ from ..runtime.fitted import FittedModule
 from ..runtime.precision import head_precision
 from ..tasks.answers import padded_together, padding_of
 from ..tasks.layouts import Grid, at_centres
-from ..tasks.masks import on_offer
+from ..tasks.masks import MASKED, on_offer
 from .correction import Correction
 
 FIELDS = tuple(field.name for field in fields(Uncertainty))
-SERVED = (*FIELDS, "causes", "own_score")  # the last two are for a monitor
-BY_CLASS = ("probs", "alpha")
-BY_PREDICTION = ("label", "risk", "total", "aleatoric", "epistemic")
+SERVED = (*FIELDS, "causes", "own_score", "own_probs")  # the last three are for a monitor
+BY_CLASS = ("probs", "alpha", "own_probs")
+BY_PREDICTION = ("label", "risk", "cost", "total", "aleatoric", "epistemic")
 PADDED = (*BY_CLASS, *BY_PREDICTION, "position_score", "position_is_ood", "abstains", "in_set")
+CALIBRATED = ("position_thresholds", "row_score", "risk_model", "span_risk_model", "vector_scaling", "implied_prior")
+OPTIONAL = (*CALIBRATED, "prior", "reference", "correction")
 NO_HEAD = Head()  # stands in for a posterior of several passes, whose rows lie where the last features do
 LOCATED_POSITIONS = 4096  # at a time
 
@@ -49,16 +52,22 @@ class Predictor(FittedModule):
     false_alarm_rate: float  # the one that the thresholds were set for
     threshold: float
     position_threshold: float = 0.0
+    position_thresholds: Tensor | None  # by predicted class, where some have one of their own
     row_score: RowScore | None  # pools the positions' scores, where a row has several
     risk_model: RiskModel | None
-    conformal: dict[str, Any] | None = None  # the rules of `decisions`
+    span_risk_model: RiskModel | None  # from the highest risk among an entity's words to its own
+    calibration: str = "temperature"  # the estimator's setting
+    vector_scaling: VectorScaling | None
+    implied_prior: Tensor | None  # the classes' shares under which the probabilities are calibrated
+    prior: Tensor | None  # their shares in deployment, if those are others
+    conformal: dict[str, Any] | None = None  # the rules of `prediction_sets` and `abstaining`
     abstention: dict[str, Any] | None = None
     held_out_errors: list[int] | None = None  # of the validation rows, by `diagnostics.error_count`
     reference: Reference | None  # what is kept of the held-out rows
     correction: Correction | None  # what `update` has taught
 
     def __init__(self, **fields: Any) -> None:
-        absent = dict.fromkeys(("row_score", "risk_model", "reference", "correction"))
+        absent = dict.fromkeys(OPTIONAL)
         super().__init__(**{**absent, **fields})  # a class's default would hide a module
         self.one_pass = isinstance(self.method, NetworkWithHead)
         # Thresholds are kept in float64, and compared as plain numbers that give the same result in float32
@@ -70,6 +79,8 @@ class Predictor(FittedModule):
             rule.get("score_threshold", math.inf),
         )
         self.row_limit, self.position_limit, self.answer_limit, self.answer_score_limit = float32_floor(limits).tolist()
+        self.answer_limits = float32_floor(rule["thresholds"]).tolist() if "thresholds" in rule else None
+        self.costs = rule["costs"].tolist() if "costs" in rule else None
         self.set_limits = None if self.conformal is None else self.conformal["thresholds"].tolist()
         self.least_probs = (
             None if self.conformal is None else (-float32_floor(self.conformal["thresholds"] - 1)).tolist()
@@ -140,27 +151,65 @@ class Predictor(FittedModule):
         task, outputs = self.network.task, dict(measures)
         offered = None if task.likelihood.independent else on_offer(outputs["logits"])
         with head_precision():
-            outputs |= {} if offered is None else _among(offered, outputs)
-            risk = doubted(outputs["probs"], outputs["label"])
-            outputs["risk"] = risk if self.risk_model is None else self.risk_model(risk, outputs.get("rival"))
+            outputs |= self._chosen(self._reweighted(outputs, offered), offered)
         if not task.single:
             arranged = (name for name in (*BY_CLASS, *BY_PREDICTION) if name in outputs)
             outputs |= {name: task.arranged(outputs[name], name in BY_CLASS) for name in arranged}
         outputs["is_ood"] = ~(outputs["score"] <= self.row_limit)
         if task.layout.has_positions:
-            outputs["position_is_ood"] = ~(outputs["position_score"] <= self.position_limit)
+            limits = self.position_thresholds
+            outputs["position_is_ood"] = ~(
+                outputs["position_score"] <= (self.position_limit if limits is None else limits[measures["label"]])
+            )
         if rule := self.abstention:
-            answers = measured(outputs, rule["measure"]) <= self.answer_limit
+            values, by_class = measured(outputs, rule["measure"]), self.answer_limits
+            answers = values <= (
+                self.answer_limit if by_class is None else values.new_tensor(by_class)[outputs["label"]]
+            )
             outputs["abstains"] = ~(answers & spread_over(outputs["score"] <= self.answer_score_limit, answers))
         if rule := self.conformal:
             outputs["in_set"] = self._in_set(outputs["probs"], rule)
             outputs["in_set"] = (
                 outputs["in_set"] if offered is None else outputs["in_set"] & task.arranged(offered, True)
             )
-        outputs["probs"] = task.likelihood.public(outputs["probs"])
+        outputs |= {name: task.likelihood.public(outputs[name]) for name in ("probs", "own_probs") if name in outputs}
         if (real := outputs.pop("real", None)) is not None:
             outputs |= {name: self._padded(name, outputs[name], real) for name in PADDED if name in outputs}
         return outputs
+
+    def _reweighted(self, outputs: Outputs, offered: Tensor | None) -> Outputs:
+        """After vector scaling, the classes on offer and the prior. The first and the last also move the label."""
+        scaling, prior, probs = self.vector_scaling, self.prior, outputs["probs"]
+        if scaling is None and prior is None:
+            if offered is None:
+                return outputs
+            kept = probs * offered
+            return _with_probs(
+                outputs, torch.where(offered.all(1, keepdim=True), probs, kept / kept.sum(1, keepdim=True))
+            )
+        logs = probs.clamp_min(1e-37).log()
+        logs = logs if scaling is None else logs + scaling(outputs["logits"], self.network.task.likelihood)
+        logs = logs if offered is None else logs.masked_fill(~offered, MASKED)
+        if prior is not None and self.implied_prior is not None:
+            outputs = outputs | {"own_probs": logs.softmax(1)}
+            logs = logs + spread_over((prior / self.implied_prior).log()[None], logs)
+        return _with_probs(outputs, logs.softmax(1)) | {"label": logs.argmax(1)}
+
+    def _chosen(self, outputs: Outputs, offered: Tensor | None) -> Outputs:
+        """With the "risk" and, if there are costs, with the cheapest answer as the "label" and its expected "cost"."""
+        probs, label, model = outputs["probs"], outputs["label"], self.risk_model
+        risk = doubted(probs, label)
+        if model is not None and self.prior is None:  # it was fitted at the held-out rows' shares
+            risk = model(risk, outputs.get("rival"))
+        if self.costs is None:
+            return outputs | {"risk": risk}
+        expected = (probs.movedim(1, -1) @ probs.new_tensor(self.costs)).movedim(-1, 1)
+        cost, cheapest = (expected if offered is None else expected.masked_fill(~offered, -MASKED)).min(1)
+        return outputs | {
+            "label": cheapest,
+            "cost": cost,
+            "risk": risk.where(cheapest == label, doubted(probs, cheapest)),
+        }
 
     def _in_set(self, probs: Tensor, rule: dict[str, Any]) -> Tensor:
         public = self.network.task.likelihood.public
@@ -278,22 +327,25 @@ class Predictor(FittedModule):
         named = {**outputs, "label": self.named(outputs["label"])}
         result = Uncertainty(*map(named.get, FIELDS))  # type: ignore[arg-type]
         return with_origin(
-            result, self.classes, self.mark, outputs.get("own_score", result.score), outputs.get("causes")
+            result,
+            self.classes,
+            self.mark,
+            outputs.get("own_score", result.score),
+            outputs.get("causes"),
+            outputs.get("own_probs"),
         )
 
     def answer(self, batches: Iterable[Batch]) -> Uncertainty:
         return self.uncertainty(self.collected(batches, SERVED))
 
 
-def _among(offered: Tensor, outputs: Outputs) -> Outputs:
-    """With no probability for the classes that are not on offer. The score stays as it is."""
-    probs, some = outputs["probs"] * offered, ~offered.all(1)
-    probs = torch.where(some[:, None], probs / probs.sum(1, keepdim=True), probs)
-    found = {"probs": probs, "total": torch.where(some, entropy(probs, 1), outputs["total"])}
+def _with_probs(outputs: Outputs, probs: Tensor) -> Outputs:
+    """With another mean, and as much evidence. The score stays as it is."""
+    found = outputs | {"probs": probs, "total": entropy(probs, 1)}
     if "epistemic" in outputs:
         epistemic = outputs["epistemic"].minimum(found["total"])
         found |= {"epistemic": epistemic, "aleatoric": found["total"] - epistemic}
-    return found | ({"alpha": outputs["alpha"] * offered} if "alpha" in outputs else {})
+    return found | ({"alpha": probs * outputs["alpha"].sum(1, keepdim=True)} if "alpha" in outputs else {})
 
 
 def _row_sums(x: Tensor) -> Tensor:

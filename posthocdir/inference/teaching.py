@@ -14,12 +14,14 @@ from torch import Tensor
 
 from ..fitting.sketch import RANK, ROWS_PER_AXIS, principal_axes
 from ..fitting.statistics import class_means, clusters
+from ..fitting.threshold import alarm_threshold
 from ..runtime import draws
 from .correction import Cloud, Kernel, Source, squared_distances
 
 # The regression
 MOST_HELD = 1000  # held-out rows among the kernel's centres
 RIDGE = 0.5
+NEAR_COPY = 0.05  # of the held-out rows' variance, within which two are taken for one
 
 # An approved source
 FEWEST_ROWS = 10
@@ -45,19 +47,36 @@ class Located(NamedTuple):
     causes: Tensor | None
 
 
+def _representatives(held: Tensor, width: float) -> tuple[Tensor, Tensor]:
+    """At most `MOST_HELD` rows with no near-copies among them, and for each row the one that it copies, or −1."""
+    tried = torch.arange(0, len(held), -(-len(held) // (2 * MOST_HELD)))
+    near, kept = (squared_distances(held[tried], held[tried]) <= NEAR_COPY * width).numpy(), []
+    for row in range(len(tried)):
+        if not near[row, kept].any():
+            kept.append(row)
+    used = tried[kept][:: -(-len(kept) // MOST_HELD)]
+    least, nearest = squared_distances(held, held[used]).min(1)
+    return used, nearest.where(least <= NEAR_COPY * width, -1)
+
+
 def fit_kernel(held: Tensor, others: Tensor, new: Tensor, targets: Tensor) -> tuple[Kernel, Tensor, Tensor]:
-    """To 0 on `held` and `others`, and to `targets` on `new`. Also returns the predictions for `held` and `new`."""
-    used = torch.arange(0, len(held), -(-len(held) // MOST_HELD))
+    """To 0 on `held` and `others`, and to `targets` on `new`. Also returns the predictions for `held` and `new`.
+
+    Each is made without that row. A copy would vouch for it, so of `held` only one in each set of near-copies is used.
+    """
+    width = max(float(held.double().var(0).sum()), 1.0)
+    used, original = _representatives(held.double(), width)
     centres = torch.cat([held[used], others, new])
     points, zeros = centres.double(), len(centres) - len(new)
-    width, target = max(float(held.double().var(0).sum()), 1.0), torch.cat([points.new_zeros(zeros), targets])
+    target = torch.cat([points.new_zeros(zeros), targets])
     ridge = RIDGE * torch.where(torch.arange(len(centres)) >= zeros, min(len(new) / zeros, 1) ** 0.5, 1)
     gram = (-squared_distances(points, points) / width).exp() + ridge.diag()
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     weights = inverse @ target
     left_out = (target - weights / inverse.diagonal()).float()
     kernel = Kernel(centres=centres, weights=weights.float(), width=width)
-    return kernel, kernel(held.float()).index_copy(0, used, left_out[: len(used)]), left_out[zeros:]
+    fitted = kernel(held.float())
+    return kernel, fitted + (left_out[: len(used)] - fitted[used])[original] * (original >= 0), left_out[zeros:]
 
 
 def fit_cloud(points: Tensor) -> Cloud:
@@ -73,34 +92,48 @@ def fit_cloud(points: Tensor) -> Cloud:
     return cloud.replaced(centres=cloud.whitened(means[shared]))
 
 
-def _folds(points: Tensor) -> Tensor:
-    """Copies of a row share a fold, or they would vouch for one another."""
-    distinct, group = points.round(decimals=3).unique(dim=0, return_inverse=True)
-    if len(distinct) < FEWEST_ROWS:
-        raise ValueError(
-            f"familiar= has {len(distinct)} distinct rows. Pass at least {FEWEST_ROWS}; hundreds are better."
-        )
-    return (draws.randperm(len(distinct)) % FOLDS)[group]
+def distinct(rows: Located) -> Located:
+    """Each row once, since copies would vouch for one another."""
+    first = torch.tensor(np.sort(np.unique(rows.points.round(decimals=3), axis=0, return_index=True)[1]))
+    if len(first) < FEWEST_ROWS:
+        raise ValueError(f"familiar= has {len(first)} distinct rows. Pass at least {FEWEST_ROWS}; hundreds are better.")
+    return Located(rows.points[first], rows.levels[first], None if rows.causes is None else rows.causes[first])
 
 
-def fit_source(rows: Located, sketches: Tensor, held: Tensor, anchor: float, rate: float) -> Source:
-    """Its new rows stay over the level `anchor` at about `rate`, by cross-validation. `held` is sketches too."""
+def fit_source(rows: Located, sketches: Tensor, held: Tensor) -> Source:
+    """From `distinct` rows. `held` is sketches too. Its cut is left to `with_cut`."""
     points, levels, causes = rows
-    folds, distances = _folds(points), torch.empty(len(points))
+    folds, distances, count = draws.randperm(len(points)) % FOLDS, torch.empty(len(points)), len(points)
     for fold in range(FOLDS):
         distances[folds == fold] = fit_cloud(points[folds != fold])(points[folds == fold])
-    likeness, _, left_out = fit_kernel(held, held[:0], sketches, torch.ones(len(points)))
+    likeness, _, left_out = fit_kernel(held, held[:0], sketches, torch.ones(count))
     slope, measures = PENALTY / max(LIKE * float(left_out.median()), 1e-3), torch.stack([distances, levels], 1)
-    source = Source(
+    # Each row against the mean, the spread and the highest causes of the others
+    offsets = measures - measures.mean(0)
+    spreads = ((offsets.square().sum(0) - offsets.square() * count / (count - 1)) / (count - 2)).clamp_min(0).sqrt()
+    beyond = (offsets * count / (count - 1) / spreads.clamp_min(0.05)).amax(1) + (PENALTY - slope * left_out).clamp_min(
+        0
+    )
+    if causes is not None:
+        beyond += (causes - causes.topk(2, 0).values[1] - CAUSE_ROOM).amax(1).clamp_min(0)
+    return Source(
         cloud=fit_cloud(points),
         means=measures.mean(0),
         spreads=measures.std(0).clamp_min(0.05),
         unlikeness=likeness.replaced(weights=-slope * likeness.weights, offset=PENALTY),
         ceilings=torch.empty(0) if causes is None else causes.amax(0) + CAUSE_ROOM,
+        left_out=torch.stack([beyond, levels], 1),
     )
-    beyond = source.beyond(distances, levels, PENALTY - slope * left_out)
-    flagged = beyond.where(levels > anchor, beyond.min() - PENALTY)  # the others need no help
-    return source.replaced(cut=float(flagged.quantile(1 - rate)))
+
+
+def with_cut(source: Source, anchor: float, rate: float) -> Source:
+    """So that a new row of the source stays over the level `anchor` with probability at most `rate`."""
+    if source.left_out is None:  # from an older file
+        return source
+    beyond, levels = source.left_out.cpu().numpy().T
+    if len(beyond) * rate >= 1:  # the rows under the anchor need no help. With so few rows, all must show the tail
+        beyond = np.where(levels > anchor, beyond, beyond.min() - PENALTY)
+    return source.replaced(cut=alarm_threshold(beyond - beyond.max(), rate) + float(beyond.max()))
 
 
 def _ranks(familiar: np.ndarray, values: np.ndarray) -> np.ndarray:

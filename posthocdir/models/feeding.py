@@ -13,7 +13,7 @@ from ..data.batch import Batch, Whole, check_inputs
 from ..data.batches import NO_ROWS, raw_batches
 from ..data.columns import checked_columns, with_checked_names
 from ..data.groups import Grouped, RowValues
-from ..data.items import Prepared, examples_in, is_raw, label_names, prepared_batches
+from ..data.items import Prepared, examples_in, is_raw, label_names, prepared_batches, token_places
 from ..data.signature import Signature
 from ..data.values import is_sequence, is_text, not_a_tensor, row_count
 from ..runtime.arrays import as_array
@@ -93,7 +93,8 @@ def read_samples(
                 signature.learn(batch, estimator.unpack)
             inputs, labels = signature.split(batch, estimator.unpack)
             others = signature.other_labels(batch, inputs, labels)
-            yield Sample(inputs, labels, {OTHER + key: x for key, x in others.items()})
+            places = token_places(batch) if signature.task == "tokens" and hasattr(batch, "encodings") else {}
+            yield Sample(inputs, labels, {OTHER + key: x for key, x in others.items()} | places)
 
     return Samples(samples(), found.as_given, names, source.values)
 

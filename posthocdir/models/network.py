@@ -48,7 +48,9 @@ class Network(FittedModule):
     logit_style: str | None  # how those hold their positions, if they have any, as one of `MAP_STYLES`
     n_classes: int
     n_features: int
-    options: bool  # whether one scorer serves every class. The chosen one's activations then stand for the row
+    # Whether one scorer serves every class, as for a question's options. The features are then the likeliest's, and the
+    # layers the mean of the likeliest two, so that neither depends on how many there are
+    options: bool
     head_scale: float | None  # logits = head_scale · the head's output, where a linear head reproduces them
     head_columns: list[int] | None  # the head's outputs that the model returns, if not all
     taps: dict[str, list]  # a `Reading` for each slot: "layer0" and on, "features" and on, and perhaps "logits"
@@ -272,7 +274,8 @@ class Network(FittedModule):
             each = by_row(calls, slots, scores.shape[0])
             if not self.options or each.shape[1] != scores.shape[1]:
                 return each.mean(1)
-            return each.gather(1, scores.argmax(1)[:, None, None].expand(-1, 1, each.shape[2]))[:, 0]
+            likeliest = scores.topk(min(1 + (slot in self.layer_slots), scores.shape[1])).indices
+            return each.gather(1, likeliest[:, :, None].expand(-1, -1, each.shape[2])).mean(1)
 
         if "logits" in self.taps and self.head_scale is not None:  # a softmax has rounded the small classes away
             raw = captured("logits") if self.head_columns is None else captured("logits")[:, self.head_columns]

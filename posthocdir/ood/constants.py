@@ -37,14 +37,18 @@ POWER_RIDGE = 0.01
 class Recipe(NamedTuple):
     """What differs between tasks."""
 
-    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0, 1.0)  # the usual ones of `SUMMED`
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 2.0, 1.0)  # of `SUMMED`. The prototypes alone read every depth
     prototypes: int = 512  # shared equally among the classes, with at least one each
     knee: tuple[float, float] = (4.0, 0.25)  # (k, s): x nats under ln e = k, e is divided by 1 + s x, and not by exp x
 
 
-RECIPES = {  # where a row has many predictions most are easy, and the prior must flatten them less
+# Where a row has many predictions most are easy, and the prior must flatten them less. No perturbed copies are run for
+# those, so their weights are fixed. A pixel's features are few and local, and its logits tell most. A token's layers
+# are
+# those of a whole language model. A row of labels may rightly have none on, so small logits tell nothing.
+RECIPES = {
     None: Recipe(),
-    "pixels": Recipe((1.0, 1.0, 1.0, 1.0, 1.0), 64, (7.0, 0.25)),
-    "tokens": Recipe(knee=(7.0, 0.25)),
-    "multilabel": Recipe(knee=(7.0, 0.25)),
+    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 64, (7.0, 0.25)),
+    "tokens": Recipe((1.0, 1.0, 1.0, 2.0, 3.0), knee=(7.0, 0.25)),
+    "multilabel": Recipe((1.0, 1.0, 0.0, 1.0, 3.0), knee=(7.0, 0.25)),
 }

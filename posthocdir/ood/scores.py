@@ -62,7 +62,7 @@ def fit_scores(
     class_counts: Tensor,
     prototypes: int,
 ) -> Scores:
-    """From training rows of the classes `y`. `readings` are of their layers, and `class_counts` of all training rows."""
+    """From training rows of the classes `y`. `readings` are of their layers, and `class_counts` of all rows."""
     longest, rows = max(float(seen.scale.max()), TINY), _balanced(y)
     seen, y, layers = seen.take(rows), y[rows], []
     for x, reading in zip(seen.layers, readings, strict=True):

@@ -72,7 +72,7 @@ class JointSpace(FittedModule):
             self.register_buffer(name, value, persistent=False)
 
     def _mapped(self, activations: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Every coordinate, and each depth's inverse length. Centring comes first, or the products would round badly."""
+        """Every coordinate, and each depth's inverse length. Centring first keeps the products from rounding badly."""
         buffers: Any = self._buffers
         x = torch.cat(list(activations), 1)
         inverse = torch.addmm(buffers["least"], x * x, buffers["squared"]).rsqrt()
@@ -91,7 +91,7 @@ class JointSpace(FittedModule):
         if apart.shape[1] > len(buffers["means"]):
             apart = apart.unflatten(1, (-1, len(buffers["means"]))).amin(1)
         nearest = torch.cat([apart.gather(1, label), apart.scatter(1, label, EMPTY).amin(1, keepdim=True)], 1)
-        own, rival = (nearest + squares[:, :1]).clamp_min(1e-5).split(1, 1)  # rounding decides below that
+        own, rival = (nearest + squares[:, :1]).clamp_min(1e-4).split(1, 1)  # rounding decides below that
         return Distances(own, rival, squares[:, 1:], inverse[:, -1:])
 
 
@@ -123,10 +123,14 @@ def fit_space(layers: Sequence[Layer], y: Tensor, class_weights: Tensor, prototy
             matrix=matrix if scale is None else scale[:, None] * matrix, joint=axes.shape[1], unit=not is_table
         )
         fitted.append((depth, centre, means @ matrix, factor * points))
+    size = max(sum(float(points.square().sum()) for *_, points in fitted) / len(y), 1e-12) ** 0.5
+    for depth, _, means, points in fitted:  # to a mean square length of 1, so that fits on like rows agree
+        for joint in (depth.matrix[:, : depth.joint], means[:, : depth.joint], points):
+            joint.div_(size)
     depths, centres, means, points = zip(*fitted, strict=True)
-    joint = [own[:, : depth.joint] for depth, own in zip(depths, means, strict=True)]
+    middles = [own[:, : depth.joint] for depth, own in zip(depths, means, strict=True)]
     places = pad_sequence(
-        _prototypes(torch.cat(points, 1), y, torch.cat(joint, 1), prototypes), padding_value=torch.nan
+        _prototypes(torch.cat(points, 1), y, torch.cat(middles, 1), prototypes), padding_value=torch.nan
     ).flatten(0, 1)
     return JointSpace(
         depths=list(depths),

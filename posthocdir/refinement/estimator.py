@@ -121,7 +121,9 @@ class DirichletEstimator(UncertaintyEstimator):
             if isinstance(teacher, FrozenEstimator) or not is_ready(teacher):
                 teacher = fit_teacher(teacher, context, self)
             draft._refine(context, teacher, n_couplings, steps, learning_rate, veto)
-            draft.predictor_ = taught(draft.predictor_, self._plain.correction, News())
+            draft.predictor_ = taught(
+                draft.predictor_, self._plain.correction, News(validation=context.held_out), rescale=True
+            )
         self.__dict__.update(vars(draft))
         return self
 

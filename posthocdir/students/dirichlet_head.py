@@ -137,7 +137,8 @@ class DirichletHead(PositionHead):
             if self.scores is not None and self.single:
                 copies = perturbed_copies(held_out.rows.where(ordinary), held_out.network)
             fitted = {"student": copy.deepcopy(self.student).cpu(), "scores": copy.deepcopy(self.scores)}
-            blank = dict.fromkeys(("weighing", "adaptive", "slopes", "offsets"))
+            fitted["weighing"] = copy.deepcopy(self.weighing) if held_out.keeps_scores else None
+            blank = dict.fromkeys(("adaptive", "slopes", "offsets"))
             return _calibrate(self.replaced(**fitted, **blank).cpu(), held_out, ordinary, copies)
 
 
@@ -180,12 +181,14 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
         return found
 
     held, moved = raw_scores(seen, folds), None if copies is None else raw_scores(copies.seen, folds[copies.source])
-    head.level = math.log(head.plain)  # with no other score, each position gets the teacher's mutual information
-    if head.scores is not None:
+    if head.scores is None:
+        head.level = math.log(head.plain)  # each position gets the teacher's mutual information
+    elif head.weighing is None:
         misleading = None if moved is None or copies is None else moved[copies.misled(logits)]
         weighing = fit_sum(head.scores, held, misleading, constants.RECIPES[task.name].weights, relieve=task.single)
+        # The median position gets the teacher's median mutual information, and about its spread
         gain = float(held[:, 0].std(correction=0).clamp(*constants.GAINS))
-        median = min(head.level - float(held[:, 0].median()), constants.MAX_MEDIAN_LOG_EVIDENCE)  # the teacher's, too
+        median = min(math.log(head.plain) - float(held[:, 0].median()), constants.MAX_MEDIAN_LOG_EVIDENCE)
         level = median + gain * float(weighing(weighing.standardised(held), logits).median())
         head = head.replaced(weighing=weighing, gain=gain, level=level)
 

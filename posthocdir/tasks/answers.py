@@ -10,7 +10,7 @@ from .likelihoods import Categorical
 
 def padding_of(name: str, classes: int) -> float:
     """What a field holds where there is no position."""
-    return {"probs": 1 / classes, "alpha": 1.0, "y": UNLABELLED, "abstains": 1}.get(name, 0)
+    return {"probs": 1 / classes, "own_probs": 1 / classes, "alpha": 1.0, "y": UNLABELLED, "abstains": 1}.get(name, 0)
 
 
 def padded_together(parts: list[Arrays], classes: int) -> Arrays:

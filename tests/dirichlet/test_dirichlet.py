@@ -10,7 +10,7 @@ from torch.distributions import Dirichlet
 from posthocdir import dirichlet
 from posthocdir.dirichlet.bounds import error_bounds, estimate_divergence
 from posthocdir.dirichlet.losses import gaussian_expected_log_probs, proxy_concentration
-from posthocdir.dirichlet.measures import epistemic_with_prior, summarise, summarise_samples
+from posthocdir.dirichlet.measures import summarise, summarise_samples
 
 mpmath.mp.dps = 60
 log_shares = st.lists(st.floats(-12, 0), min_size=2, max_size=12)
@@ -44,7 +44,9 @@ def test_mutual_information_at_the_corners(alpha):
 @given(shares=log_shares, log10_total=st.floats(-2, 12))
 def test_the_short_form_matches_mpmath_when_there_is_a_prior(shares, log10_total):
     alpha = scaled(shares, log10_total) + 0.3 / len(shares)
-    assert epistemic_with_prior(alpha).item() == pytest.approx(exact_information(alpha), rel=1e-4, abs=0)
+    assert summarise(alpha[None], has_prior=True)["epistemic"].item() == pytest.approx(
+        exact_information(alpha), rel=1e-4, abs=0
+    )
 
 
 @given(shares=st.lists(st.floats(-80, 0), min_size=2, max_size=12), log10_total=st.floats(-2, 12))

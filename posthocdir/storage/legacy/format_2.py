@@ -16,7 +16,11 @@ UNSAID: dict[str, dict[str, Any]] = {
     "format-2/cause": dict.fromkeys(["longest", "largest", "turn", "means", "whitener", "rest", "depth", "cells"]),
     "network": {"task_key": None, "logit_style": None, "stride": [], "pad_value": None, "options": False},
     "signature": {"task": None, "stored": False, "preprocessed": False, "apart": [], "label_names": []},
-    "predictor": {"position_threshold": 0.0, "row_score": None, "risk_model": None},
+    "predictor": {"position_threshold": 0.0, "calibration": "temperature"}
+    | dict.fromkeys(["position_thresholds", "row_score", "risk_model", "span_risk_model", "vector_scaling"])
+    | dict.fromkeys(["implied_prior", "prior"]),
+    "update/source": {"left_out": None},
+    "update/taught": {"floor": None, "held_beyond": None},
 }
 
 
