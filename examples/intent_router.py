@@ -8,10 +8,11 @@ python examples/intent_router.py DATA_FOLDER [ENCODER]
 """
 
 import json
+import subprocess
 import sys
+import time
 from pathlib import Path
 
-import onnxruntime
 import pandas as pd
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -37,7 +38,7 @@ def tokens(texts) -> dict:
 
 
 def loader(table: pd.DataFrame, labelled: bool = True) -> DataLoader:
-    """Sorted by length, so that little is spent on padding. Indices into it are places in `by_length(table)`."""
+    """Sorted by length, so that little is spent on padding. Indices into it are rows of `by_length(table)`."""
 
     def batch(rows: list) -> dict:
         texts, labels = zip(*rows, strict=True)
@@ -96,36 +97,56 @@ print(f"and {figures['ood']['out of scope']['mixed_error']:.1%} of those wrongly
 # 3. Ship it: one file for Python, and one for any ONNX runtime
 uq.save(output / "router.safetensors")
 uq.export_onnx(output / "router.onnx", tokens(live.text[:2]))
-session, queries = onnxruntime.InferenceSession(output / "router.onnx"), [live.text.iloc[0], strange.text.iloc[0], ""]
-names = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-answers = session.run(["label", "abstains"], {name: ids.numpy() for name, ids in tokens(queries).items()})
-for query, label, declined in zip(queries, *answers, strict=True):
-    print(f"  {query!r} -> {'a person' if declined else names[label]}")
+tokenizer.backend_tokenizer.save(str(output / "router-tokenizer.json"))
 
-# 4. Serve it, with no training data at hand. One pass gives the answer and feeds the monitor
-uq = posthocdir.load(output / "router.safetensors", model)
-monitor = uq.monitor(window=len(new_strange))
+# 4. Serve it from several processes that have no torch. Each takes a line of JSON, and gives all its outputs as one
+WORKER = """
+import json, sys, numpy, onnxruntime, tokenizers
+session, tokenizer = onnxruntime.InferenceSession(sys.argv[1]), tokenizers.Tokenizer.from_file(sys.argv[2])
+tokenizer.enable_padding()
+names = [output.name for output in session.get_outputs()]
+for line in sys.stdin:
+    texts = tokenizer.encode_batch(json.loads(line))
+    inputs = {"input_ids": [text.ids for text in texts], "attention_mask": [text.attention_mask for text in texts]}
+    outputs = session.run(names, {name: numpy.array(rows, "int64") for name, rows in inputs.items()})
+    print(json.dumps({name: values.tolist() for name, values in zip(names, outputs)}), flush=True)
+"""
+command = [sys.executable, "-c", WORKER, output / "router.onnx", output / "router-tokenizer.json"]
+workers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+
+# One monitor watches them all. Loaded without its model, it needs only their outputs
+uq.monitor(window=len(new_strange)).save(output / "router-monitor.safetensors")
+monitor = posthocdir.load(output / "router-monitor.safetensors")
 
 
 def serve(requests: pd.DataFrame) -> pd.DataFrame:
-    answers = []
-    for start in range(0, len(requests), 16):
-        result = uq.predict_uncertainty(tokens(requests.text[start : start + 16]))
-        monitor.observe(result)
-        answers.append(result.to_frame())
-    return pd.concat(answers).set_index(requests.index).assign(text=requests.text)
+    """The index of `requests` holds their ids."""
+    batches, routes = [requests[start : start + 16] for start in range(0, len(requests), 16)], []
+    for start in range(0, len(batches), len(workers)):
+        busy = list(zip(workers, batches[start:], strict=False))
+        for worker, batch in busy:
+            print(json.dumps(batch.text.tolist()), file=worker.stdin, flush=True)
+        for worker, batch in busy:
+            outputs = json.loads(worker.stdout.readline())
+            monitor.observe(outputs, ids=batch.index, times=time.time())
+            routes += [
+                "a person" if no else intents[i] for i, no in zip(outputs["label"], outputs["abstains"], strict=True)
+            ]
+    return requests.assign(route=routes)
 
 
 quiet, later = live[: len(new_strange) * 2], live[len(new_strange) * 2 :][: len(new_strange) * 3 // 2]
 serve(quiet)
-print("Usual traffic:", monitor.status)
-monitor.save(output / "router-monitor.safetensors")
-monitor = posthocdir.load(output / "router-monitor.safetensors")  # as after a restart
+checked = quiet.sample(frac=0.2, random_state=0)  # the labels of a random fifth come later
+print("Usual traffic:", monitor.add_labels(checked.index, checked.label))
 turned_up, unseen = new_strange[::2], new_strange[1::2]
-traffic = pd.concat([later, turned_up], ignore_index=True).sample(frac=1, random_state=0)
-print(serve(traffic)[["text", "label", "confidence", "abstains"]].head(3).to_string(index=False))
+traffic = pd.concat([later, turned_up.rename(index="new {}".format)]).sample(frac=1, random_state=0)
+for request in serve(traffic).groupby(traffic.label == "oos").head(2).itertuples():
+    print(f"  {request.text!r} -> {request.route}")
 print(f"From row {len(quiet):,}, a quarter is out of scope:", monitor.status)
 monitor.report("Intent router").save(output / "router-monitor.html")
+for worker in workers:
+    worker.communicate()
 
 # 5. Look at what came. The data's own labels stand in for someone who reads the picks
 picks = by_length(traffic).iloc[uq.select(loader(traffic, labelled=False), len(traffic) // 10)]

@@ -33,7 +33,9 @@ def write_router_inputs(folder):
     BertModel(BertConfig(vocab_size=len(vocabulary), max_position_embeddings=16, **sizes)).save_pretrained(folder)
 
 
-def test_the_router_is_certified_served_through_onnx_monitored_and_updated(brief, tmp_path, monkeypatch, capsys):
+def test_the_router_is_certified_served_through_onnx_workers_monitored_and_updated(
+    brief, tmp_path, monkeypatch, capsys
+):
     write_router_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["intent_router.py", str(tmp_path), str(tmp_path)])
@@ -41,7 +43,9 @@ def test_the_router_is_certified_served_through_onnx_monitored_and_updated(brief
         runpy.run_path(str(Path(__file__).parents[1] / "examples" / "intent_router.py"), run_name="__main__")
     printed = capsys.readouterr().out
     answered, wrong = map(float, re.search(r"mix it answers ([\d.]+)%, and ([\d.]+)%", printed).groups())
-    assert answered > 60 and wrong < 6 and re.search(r"-> (alarm|music|weather)\n.*-> a person\n", printed)
+    assert (
+        answered > 60 and wrong < 6 and re.search(r"-> (alarm|music|weather)\n", printed) and "-> a person" in printed
+    )
     assert re.search(r"Usual traffic: .*no drift", printed) and re.search(r"scope: .*drifted since", printed)
     assert float(re.search(r"([\d.]+)% after", printed)[1]) > 90 and (tmp_path / "output/router-monitor.html").exists()
 
