@@ -128,7 +128,7 @@ class Pipeline(sklearn.pipeline.Pipeline):
         prefix = f"{self.steps[-1][0]}__"
         extra = {"validation": validation, "transfer": transfer}
         extra = {key: data for key, value in extra.items() if (data := params.pop(prefix + key, value)) is not None}
-        vars(self).pop("apart_", None)
+        self.__dict__.pop("apart_", None)
         if groups is not None and not extra and sklearn.get_config()["enable_metadata_routing"]:
             return super().fit(X, y, groups=groups, **params)  # to the steps that have asked for them
         if (groups := params.pop(prefix + "groups", groups)) is not None:

@@ -16,9 +16,10 @@ class Uncertainty:
     Attributes
     ----------
     label : ndarray of shape (rows,)
-        The predicted class, a value of ``classes_``.
+        The predicted class, a value of ``classes_``. It is the model's own, unless ``calibration="vector"`` or
+        ``update(prior=)`` makes it the likeliest by ``probs``, or ``costs=`` the cheapest.
     probs : ndarray of shape (rows, classes)
-        Predictive probabilities.
+        Predictive probabilities. A class that the model masks out has none.
     risk : ndarray of shape (rows,)
         The chance that ``label`` is wrong, calibrated on labelled validation rows. Without those, or with too few
         errors among them, it is one minus the label's probability.
@@ -31,7 +32,7 @@ class Uncertainty:
     epistemic : ndarray of shape (rows,) or None
         The rest: mutual information between the label and the model.
     score : ndarray of shape (rows,)
-        The method's own measure of unfamiliarity. Higher is more uncertain.
+        The method's own measure of unfamiliarity. Higher is more likely out-of-distribution.
     is_ood : ndarray of shape (rows,)
         Whether ``score`` is over the fitted threshold.
     abstains : ndarray of shape (rows,) or None
@@ -77,16 +78,17 @@ class Uncertainty:
         DataFrame
             ``label``, ``confidence`` (its probability), each other field that has one value a row, and for conformal
             sets ``set_size`` and ``set``, a tuple of classes with the likeliest first. With a ``task``: ``score``,
-            ``is_ood``, and each row's means of the uncertainties and of ``position_is_ood``.
+            ``is_ood``, and each row's means of ``risk``, the uncertainties, ``position_is_ood`` and ``abstains``.
         """
         if self.label.ndim > 1:
             parts = ("risk", "total", "aleatoric", "epistemic", "position_is_ood", "abstains")
             means = {name: row_means(x, self.mask) for name in parts if (x := getattr(self, name)) is not None}
             return require("pandas", "report").DataFrame({**means, "score": self.score, "is_ood": self.is_ood})
-        columns = {"label": self.label, "confidence": self.probs.max(1)}
+        names = origin.classes if (origin := origin_of(self)) else np.arange(self.probs.shape[1])
+        chosen = self.label[:, None] == names if origin else True  # with costs it need not be the likeliest
+        columns = {"label": self.label, "confidence": np.where(chosen, self.probs, 0).max(1)}
         columns |= {f.name: value for f in fields(self) if getattr(value := getattr(self, f.name), "ndim", 0) == 1}
         if self.in_set is not None:
-            names = origin.classes if (origin := origin_of(self)) else np.arange(self.probs.shape[1])
             members = ((np.flatnonzero(row), probs) for row, probs in zip(self.in_set, self.probs, strict=True))
             sets = [tuple(names[kept[np.argsort(-probs[kept], kind="stable")]].tolist()) for kept, probs in members]
             columns |= {"set_size": self.in_set.sum(1), "set": sets}
@@ -151,7 +153,8 @@ class Explanation:
     Attributes
     ----------
     parts : dict of str to ndarray of shape (rows,)
-        The log evidence, in nats, that each cause took from each row. Higher is more to blame.
+        What each cause adds to each row's uncertainty, in nats. Higher is more to blame. With a ``task``, a
+        position counts as much as it does in its row's ``score``.
     score, is_ood : ndarray of shape (rows,)
         As in `Uncertainty`.
     """
@@ -177,7 +180,7 @@ class Neighbours:
     Attributes
     ----------
     indices : ndarray of shape (rows, k)
-        Positions in the data, in the order that it was read.
+        Into the data or, for a loader, into its data set.
     distances : ndarray of shape (rows, k)
         Euclidean, in the space that the score uses.
     labels : ndarray of shape (rows, k) or None
@@ -196,7 +199,7 @@ class MonitorStatus:
     Attributes
     ----------
     rows : int
-        How many it has seen.
+        How many it has seen. Late labels add none.
     drifted : bool
         Whether it has raised its alarm. That stays raised.
     since, detected_at : int or None

@@ -111,17 +111,17 @@ def monitoring(folder: Path) -> Figure:
     for ax, (scenario, unit) in zip(figure.subplots(1, 3, width_ratios=[3, 2, 3]), panels.items(), strict=True):
         changes = results.get(scenario, {}).get("changes", {})
         if "CIFAR" in scenario:
-            shown, places = sorted(changes.values(), key=lambda c: -c["accuracy"]), range(1, len(changes) + 1)
+            shown, positions = sorted(changes.values(), key=lambda c: -c["accuracy"]), range(1, len(changes) + 1)
         else:
-            shown, places = (
+            shown, positions = (
                 [*changes.values()],
                 [int(name.removeprefix("batch ").removesuffix("000")) for name in changes],
             )
         ends = 100 * np.reshape([change["intervals"]["Monitor"] for change in shown], (-1, 2))
-        ax.fill_between(places, *ends.T, color=OURS, alpha=0.15, linewidth=0)
-        ax.plot(places, [100 * change["accuracy"] for change in shown], color="black", label="True accuracy")
+        ax.fill_between(positions, *ends.T, color=OURS, alpha=0.15, linewidth=0)
+        ax.plot(positions, [100 * change["accuracy"] for change in shown], color="black", label="True accuracy")
         for name, colour in {"Mean confidence": GREY, "Monitor": OURS, "Monitor with labels": BLUE}.items():
-            ax.plot(places, [100 * change["estimates"][name] for change in shown], ".-", color=colour, label=name)
+            ax.plot(positions, [100 * change["estimates"][name] for change in shown], ".-", color=colour, label=name)
         ax.set(title=scenario, xlabel=unit, ylabel="accuracy (%)")
     figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure

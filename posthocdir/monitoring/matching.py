@@ -19,7 +19,7 @@ NOT_FOUND = -1
 
 def hashed_ids(ids: Any, count: int | None = None) -> np.ndarray:
     """64 bits for each, so that ids of any type take the same room, and a file does not spell them out."""
-    values = list(ids) if isinstance(ids, list | tuple | range) else np.atleast_1d(as_array(ids)).tolist()
+    values: list = list(ids) if isinstance(ids, list | tuple | range) else np.atleast_1d(as_array(ids)).tolist()
     if count is not None and len(values) != count:
         raise ValueError(f"x has {count} rows but ids has {len(values)}. Pass one id per row.")
     values = [value.item() if getattr(value, "shape", None) == () else value for value in values]

@@ -173,7 +173,7 @@ class Monitor(VersionedEstimator, BaseEstimator):
 
     def _read(self, x: Any, y: Any, keep_maps: bool) -> tuple[Arrays, list[bytes], Arrays | None]:
         """The rows' summaries, their packed predictions if wanted, and their predictions `paired` with `y`."""
-        rows, maps, judged = [], [], []
+        rows, maps, judged = [], list[bytes](), list[Arrays]()
         for outputs in [self._checked(x)] if is_answer(x) else self._predicted(x, y):
             rows.append(summarise(outputs, len(self.signals_)))
             maps += map(packed, real_predictions(outputs)) if keep_maps else ()
@@ -209,7 +209,7 @@ class Monitor(VersionedEstimator, BaseEstimator):
             raise ValueError(ANOTHER)
         outputs = as_outputs(x, self._task, self.classes_)
         causes = len(self.signals_) - 2 - len(probability_names(self.signals_))
-        lacking = {"causes": np.full((len(outputs["score"]), causes), np.nan)} if causes else {}
+        lacking: Arrays = {"causes": np.full((len(outputs["score"]), causes), np.nan)} if causes else {}
         lacking |= {"own_score": np.full(len(outputs["score"]), np.nan)} if self.updated_ else {}
         if outputs.get("causes", np.empty((0, causes))).shape[1] != causes:
             raise ValueError(ANOTHER)
@@ -274,8 +274,8 @@ class Monitor(VersionedEstimator, BaseEstimator):
         return self.signals_[channel] if index < 0 else f"class {self.classes_[index]}"
 
     def _status(self, tracker: Tracker) -> MonitorStatus:
-        moves = {self._name(channel): (DIRECTIONS[way], row) for channel, way, row in tracker.test["moves"].tolist()}
-        detected_at, since = (None if row == NOT_YET else row for row in tracker.test["alarm"].tolist())
+        moves = {self._name(channel): (DIRECTIONS[way], int(row)) for channel, way, row in tracker.test["moves"]}
+        detected_at, since = (None if row == NOT_YET else int(row) for row in tracker.test["alarm"])
         entry = tracker.entry().tolist() if tracker.rows else []
         now = {name: value for name, value in zip(COLUMNS, entry, strict=False) if value == value}  # not NaN
         return MonitorStatus(

@@ -17,6 +17,7 @@ from ..runtime.imports import require
 
 TITLE = "Monitor report"
 MOST_SIGNALS, MOST_CLASSES, MOST_MOVES = 12, 12, 12  # shown; the dictionary has them all
+TICKS = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]  # by the unit that changes between them
 LINE, ALARM = COLOURS[:2]
 
 
@@ -154,8 +155,8 @@ class MonitorReport(Document):
         status, timed = self._status, "time" in self._history
         along = self._history["time" if timed else "rows"]
         if alarm := options.pop("alarm", None):  # it fell between two entries
-            at = int(np.searchsorted(self._history["rows"], status.detected_at or 0))
-            when = self._time_of((status.detected_at or 0) - 1) if timed else status.detected_at
+            at = int(np.searchsorted(self._history["rows"], seen := status.detected_at or 0))
+            when: Any = self._time_of(seen - 1) if timed else seen
             along, values = np.insert(along, at, when), np.insert(values, at, alarm)
         ax.plot(along, values, color=LINE, marker="." if len(along) < 20 else None)
         if band := options.pop("band", None):
@@ -169,7 +170,7 @@ class MonitorReport(Document):
         if timed:
             dates = require("matplotlib.dates", "report")
             ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=5))
-            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, show_offset=False))
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, formats=TICKS, show_offset=False))
         else:
             ax.set_xlim(-0.02 * along[-1], 1.02 * along[-1])
             ax.locator_params(axis="x", nbins=4, integer=True)
@@ -216,7 +217,8 @@ class MonitorReport(Document):
         columns, text = ["Reference", "Recent"], "Those that changed most come first."
         if prior := self._status.prior:
             mix = {name: (*shares, true) for (name, shares), true in zip(mix.items(), prior, strict=False)}
-            columns, text = [*columns, "True share"], f"{text} A true share is an estimate that allows for errors."
+            columns.append("Estimated prior")
+            text += " The prior allows for the model's errors, and holds only if nothing but the shares has changed."
         rows = [(short(name), [Cell(f"{share:.1%}") for share in mix[name]]) for name in names]
         caption = "The share of predictions that would have to change class to match the reference."
         figure = self._figure(caption, 100 * self._history["class_mix"], "change in the mix, %", ylim=(0, None))

@@ -136,7 +136,7 @@ class Tracker:
         # The reference has not seen answers under a prior or costs, so those are taken at their word
         expected = np.where(np.isnan(rows["served"]), expected_right(confidence, alignment, self.usual), rows["served"])
         times = np.fmax.accumulate(np.r_[self.log["clock"], rows.get("times", np.full(len(expected), np.nan))])[1:]
-        if np.isnan(self.log["clock"]) and "times" in rows:
+        if np.isnan(self.log["clock"]) and "times" in rows and len(times):
             self._mark(self.rows, times[0])
         rows = rows | {"expected": expected, "margins": margins_of(confidence, len(self.usual["mix"])), "times": times}
         for piece in self._pieces(rows):
@@ -185,7 +185,7 @@ def check_state(state: State, signals: int, classes: int) -> None:
         "usual": {"cuts": (2,), "bias": (2,), "usual": (), "alignment": (), "mix": (classes,)}
         | {"unmixing": (classes, classes) if np.size(usual.get("unmixing", ())) else (0,)},
         "recent": dict.fromkeys(recent, (rows,))
-        | {"keys": (rows, 3), "ranks": (rows, signals), "maps": (np.size(recent.get("maps")),)},
+        | {"keys": (rows, 3), "ranks": (rows, signals), "maps": (np.size(recent.get("maps", ())),)},
         "log": {"entries": (entries, len(COLUMNS) + signals), "times": (entries,)}
         | {"marks": (len(log.get("marks", ())), 2)},
     }

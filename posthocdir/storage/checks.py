@@ -100,7 +100,8 @@ class DocumentCheck:
                     raise damaged(f"a pipeline has the setting {min(stray)}=, which save() never writes")
                 return self.walk([steps, *settings.values()])
             case {"estimator": str(name), "settings": dict(settings), "state": dict(state)} if len(node) == 3:
-                if not issubclass(cls := class_named(name), BaseEstimator) or issubclass(cls, Pipeline):
+                cls: Any = class_named(name)
+                if not issubclass(cls, BaseEstimator) or issubclass(cls, Pipeline):
                     raise damaged(f"a {name!r} is no estimator")
                 stray = {key for key in state if key.startswith("_") or not key.endswith("_")}
                 if stray := stray | (settings.keys() - cls._get_param_names()):
@@ -153,15 +154,16 @@ def _kinds_for(hint: Any) -> set[str] | None:
 
 
 @cache
-def _fields_of(cls: type[FittedModule]) -> dict[str, set[str] | None]:
+def _fields_of(name: str) -> dict[str, set[str] | None]:
+    cls: Any = class_named(name)
     hints = typing.get_type_hints(cls)
-    return {name: _kinds_for(hints[name]) for name in cls.declared}
+    return {field: _kinds_for(hints[field]) for field in cls.declared}
 
 
 def _check_fields(name: str, fields: dict[str, Any]) -> None:
-    if not issubclass(cls := class_named(name), FittedModule):
+    if not issubclass(class_named(name), FittedModule):
         raise damaged(f"a {name!r} is no part")
-    wanted = _fields_of(cls)
+    wanted = _fields_of(name)
     if stray := (fields.keys() ^ wanted.keys()) - ({"model"} if name == "network" else set()):
         raise damaged(f"a {name!r} {'cannot have' if min(stray) in fields else 'lacks'} the field {min(stray)!r}")
     for field, node in fields.items():

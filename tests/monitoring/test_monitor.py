@@ -205,6 +205,34 @@ def test_every_task_is_counted_by_rows_and_takes_labels_in_every_way(task, tmp_p
         monitor.observe(result, y[:5])
 
 
+@pytest.mark.filterwarnings("ignore:.*(at chance|memorised|held-out)")
+def test_raw_texts_are_watched_with_a_tag_for_each_word():
+    from transformers import BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef", "##s"]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+    class Lookup(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids)
+
+    def preprocess(texts):
+        return tokenizer(texts, padding=True, return_token_type_ids=False, return_tensors="pt")
+
+    rng, model = np.random.default_rng(0), Lookup(len(words), 2).eval()
+    rows = [rng.integers(6, size=rng.integers(2, 6)) for _ in range(90)]
+    texts = [" ".join("abcdef"[word] + "s" * (word % 2) for word in row) for row in rows]
+    tags = [(row % 2).tolist() for row in rows]
+    uq = Softmax(task="tokens", preprocess=preprocess).fit(model, texts[:30], validation=(texts[30:60], tags[30:60]))
+    monitor, answers = uq.monitor(), model.weight[5:11].argmax(1).numpy()
+    monitor.observe(texts[60:], ids=range(30))
+    with pytest.raises(ValueError, match="a label for each position"):
+        monitor.add_labels(range(30), tags[60:])
+    assert monitor.observe(texts[60:], tags[60:], range(30)).rows == 30
+    right = np.mean([(answers[row] == row % 2).mean() for row in rows[60:]])
+    assert monitor.state_.recent.sums()[1].right == pytest.approx(right)
+
+
 def test_rows_of_padding_alone_have_no_accuracy():
     uq, data = default_for("tokens"), problem("tokens").draw(100)
     empty = {"ids": 0 * data["ids"], "mask": 0 * data["mask"], "labels": torch.full_like(data["ids"], -100)}
