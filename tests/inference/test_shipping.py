@@ -194,11 +194,9 @@ def test_the_file_is_json_and_tensors_with_no_training_row(build, rows, path):
     assert 8 + size + sum(tensor.nbytes for tensor in tensors) == len(data)
     assert not any(tensor.dtype == torch.uint8 for tensor in tensors)
     # Nor may a row be there in the coordinates of the prototypes and class means
-    seen, support = uq.predictor_.network({"0": x}), uq.predictor_.method.head.support
-    assert (
-        torch.cdist(support.coordinates(support.prepared(seen)).double(), support.prototypes.points.double()).min()
-        > 1e-3
-    )
+    seen, space = uq.predictor_.network({"0": x}), uq.predictor_.head.scores.space
+    points = space.coordinates((*seen.layers, seen.features))
+    assert torch.cdist(points.double(), space.prototypes.T.double() / -2).min() > 1e-3
     for matrix in [m for tensor in tensors if tensor.ndim for m in (tensor, tensor.transpose(0, -1))]:
         for view in (x, F.normalize(x), seen.features):
             if matrix.shape[-1] == view.shape[1]:

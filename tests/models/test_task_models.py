@@ -78,7 +78,7 @@ def test_images_of_different_sizes_are_padded_and_large_ones_answered_in_pieces(
     assert not together.position_is_ood[~together.mask].any()
     whole = uq.predict_uncertainty(large)
     monkeypatch.setattr("posthocdir.runtime.pieces.PIECE_VALUES", 1000)
-    monkeypatch.setattr("posthocdir.students.task_head.SITE_VALUES", 2**14)
+    monkeypatch.setattr("posthocdir.students.dirichlet_head.MEASURED_VALUES", 2**14)
     assert_same(uq.predict_uncertainty(large), whole)
 
 

@@ -7,7 +7,6 @@ from scipy.stats import spearmanr
 from torch import nn
 
 from posthocdir import DirichletDistiller, HeadStudent, Laplace, load
-from posthocdir.support.mahalanobis import Mahalanobis, _precision
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model looks to have memorised")
 
@@ -22,16 +21,6 @@ def nearest_centre(classes, features):
         return centres[y] + torch.randn(count, features), y
 
     return model.eval(), rows
-
-
-def test_a_low_rank_distance_is_exact_where_the_other_axes_vary_alike():
-    axes = torch.linalg.qr(torch.randn(40, 40)).Q
-    scales = torch.cat([torch.tensor([9.0, 6.0, 4.0]), torch.ones(37)])
-    cause = Mahalanobis(name="", means=torch.zeros(1, 40), **_precision(torch.randn(4096, 40) * scales @ axes, 0, 4))
-    white = torch.randn(50, 40)
-    found = cause.log_distance(white * scales @ axes, torch.zeros(50, dtype=torch.long))
-    assert cause.whitener.shape == (40, 4)
-    torch.testing.assert_close(found, white.square().sum(1).log(), atol=0.06, rtol=0)
 
 
 @pytest.mark.parametrize(("classes", "features"), [(40, 12), (4, 40)])

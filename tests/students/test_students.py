@@ -11,8 +11,8 @@ from posthocdir.dirichlet import epistemic_uncertainty
 from posthocdir.evaluation import expected_calibration_error
 from posthocdir.fitting.perturbations import perturbed_rows
 from posthocdir.inference.reading import read_batches
-from posthocdir.students.evidence import concentration
-from posthocdir.students.targets import lesson, matching_log_evidence
+from posthocdir.students.evidence import concentration, matching_log_evidence
+from posthocdir.students.targets import lesson
 
 
 @pytest.mark.filterwarnings("ignore:The chains have not mixed")

@@ -10,11 +10,12 @@ from task_problems import WORDS, default_for, problem, scenes, sentences
 from torch.nn import functional as F
 
 from posthocdir import DirichletDistiller, Laplace
-from posthocdir.dirichlet.maps import first_zero, summarise_map
+from posthocdir.dirichlet.measures import summarise
 from posthocdir.evaluation.conformal import conformal_quantile, thinned
-from posthocdir.fitting.label_scaling import label_scaling
 from posthocdir.fitting.row_score import fit_row_score
+from posthocdir.fitting.temperature import label_scaling
 from posthocdir.tasks.layouts import at_centres
+from posthocdir.tasks.likelihoods import Categorical
 
 seeds = st.integers(0, 10_000)
 
@@ -25,17 +26,17 @@ def test_a_map_has_the_textbook_mutual_information(seed, classes, log_evidence):
     alpha = np.exp(log_evidence) * logits.softmax(1) + 0.3 / classes
     wide = alpha.double().clamp_max(1e7)  # where float64's digamma still resolves it
     h = [x * ((x + 1).digamma() - x.log()) for x in (wide, wide.sum(1))]
-    np.testing.assert_allclose(summarise_map(alpha)["epistemic"], (h[0].sum(1) - h[1]) / alpha.sum(1), 1e-3)
+    np.testing.assert_allclose(summarise(alpha, has_prior=True)["epistemic"], (h[0].sum(1) - h[1]) / alpha.sum(1), 1e-3)
 
 
 @given(seeds, st.integers(2, 300))
 def test_the_quick_label_is_argmax_with_its_ties(seed, classes):
     logits = torch.tensor(np.random.default_rng(seed).integers(-3, 3, (2, classes, 4, 5))).float()
-    assert torch.equal(first_zero(logits - logits.amax(1, keepdim=True)), logits.argmax(1))
+    assert torch.equal(Categorical().label(logits), logits.argmax(1))
 
 
 @given(st.lists(st.sampled_from([1, 2, 4, 8, 16]), min_size=4, max_size=4))
-def test_sites_are_the_nearest_centres(sizes):
+def test_coarse_positions_are_the_nearest_centres(sizes):
     x = torch.randn(2, 3, *sizes[:2])
     assert torch.equal(at_centres(x, sizes[2:]), F.interpolate(x, sizes[2:], mode="nearest-exact"))
 
