@@ -274,7 +274,8 @@ class Monitor(VersionedEstimator, BaseEstimator):
         return self.signals_[channel] if index < 0 else f"class {self.classes_[index]}"
 
     def _status(self, tracker: Tracker) -> MonitorStatus:
-        moves = {self._name(channel): (DIRECTIONS[way], int(row)) for channel, way, row in tracker.test["moves"]}
+        found: Any = tracker.test["moves"].tolist()
+        moves = {self._name(channel): (DIRECTIONS[way], row) for channel, way, row in found}
         detected_at, since = (None if row == NOT_YET else int(row) for row in tracker.test["alarm"])
         entry = tracker.entry().tolist() if tracker.rows else []
         now = {name: value for name, value in zip(COLUMNS, entry, strict=False) if value == value}  # not NaN

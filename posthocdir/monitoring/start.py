@@ -48,6 +48,12 @@ def _kept(estimator: Any) -> Reference:
             f"will count as drift. {CURE}.",
             stacklevel=4,
         )
+    if predictor.prior is not None:
+        warnings.warn(
+            "The monitor's reference has the classes' shares from before update(prior=...), so traffic with the new "
+            f"shares will count as drift. {CURE}.",
+            stacklevel=4,
+        )
     return predictor.reference
 
 

@@ -146,6 +146,28 @@ def test_late_labels_after_an_update_are_not_new_rows(default, digits):
     assert (status.rows, status.labelled, status.drifted) == (len(x), len(x), False)
 
 
+@pytest.mark.parametrize("change", ["prior", "costs"])
+def test_a_prior_or_costs_move_no_signal_and_the_served_labels_are_judged(plain, change):
+    uq, (x, y) = copy.copy(plain), draw(1000)
+    before, after, exported = (plain.monitor() for _ in range(3))
+    if change == "prior":
+        with pytest.warns(UserWarning, match=r"from before update\(prior"):
+            uq.update(prior=[0.9, 0.05, 0.05]).monitor()
+    else:
+        uq.calibrate_abstention(draw(200), coverage=0.9, costs=[[0, 9, 9], [1, 0, 1], [1, 1, 0]])
+    before.observe(x)
+    after.observe(result := uq.predict_uncertainty(x))
+    exported.observe(uq.to_module()(x))
+    right = (result.label == uq.classes_[y]).mean()
+    assert right < plain.score(x, uq.classes_[y]) - 0.05
+    for monitor in (after, exported):
+        columns = [m.history().filter(regex="rank:|evidence|class_mix") for m in (monitor, before)]
+        pd.testing.assert_frame_equal(*columns, rtol=1e-3)
+        assert monitor.status.prior == pytest.approx(before.status.prior, abs=1e-5)
+        status = monitor.observe(x, y)
+        assert (status.rows, status.drifted) == (1000, False) and status.accuracy == pytest.approx(right, abs=0.02)
+
+
 def test_one_row_touches_as_few_others_in_a_large_window_as_in_a_small_one(plain, monkeypatch):
     monitor, (x, y), touched = plain.monitor(window=300), draw(3500), []
     monitor.observe(x[2:])

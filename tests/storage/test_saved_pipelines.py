@@ -109,6 +109,10 @@ def test_a_column_of_groups_is_read_before_the_transformers_and_is_no_input(name
     pipeline.save(path)
     for rows in (table, inputs):
         np.testing.assert_array_equal(load(path, model).predict_proba(rows), alone.predict_proba(scaled))
+    sexes = np.array(["f", "m"])[np.arange(60) // 30]
+    pipeline.conformalize((table.assign(sex=sexes), y), 0.6, by="sex", groups="patient")
+    alone.conformalize((scaled, y), 0.6, by=sexes, groups=table.patient)
+    np.testing.assert_array_equal(pipeline.predict_set(table), alone.predict_set(scaled))
     assert pipeline.monitor(reference=table).observe(table).rows == 60
     with pytest.raises(ValueError, match=r"pipeline\[-1\].export_onnx"):
         pipeline.export_onnx(path, table)
