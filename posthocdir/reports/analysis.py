@@ -191,15 +191,16 @@ def _ood_block(record: Record, outside: Tally, resampling: dict[str, Any]) -> Bl
         block["intervals"] = dict(zip(("auroc", "fpr95"), ends.T.tolist(), strict=True))
     wanted: dict[str, Formula] = {"mean_entropy": partial(row_mean, "total"), "flagged": partial(row_mean, "flagged")}
     wanted |= {name: partial(row_mean, name) for name in ("answered", "set_size") if name in outside.rows}
-    if share := record.targets.get("abstention", {}).get("outlier_share"):
+    rule = record.targets.get("abstention", {})
+    if (share := rule.get("outlier_share")) and not rule.get("spans"):
         wanted["mixed_error"] = partial(_mixed_error, share, record.test)
     return {**block, **evaluate(wanted, outside)}
 
 
 def _mixed_error(share: float, inside: Tally, outside: Tally) -> float:
     """The share of answers that are wrong, in traffic with that `share` of unfamiliar rows."""
-    outlying = share * outside.rows["answered"].mean()
-    answered, wrong = ((1 - share) * values.sum() / len(inside) + outlying for values in answers(inside))
+    outlying, units = share * outside.rows["answered"].mean(), inside.cells["count"] @ inside.cells["weight"]
+    answered, wrong = ((1 - share) * values.sum() / units + outlying for values in answers(inside))
     return ratio(wrong, answered, "No row is answered.")
 
 
@@ -217,7 +218,9 @@ def holds_by_class(rule: Block) -> bool:
 
 def _subgroup_block(tally: Tally, classes: list, resampling: dict[str, int]) -> Block:
     block = _labelled_block(tally)
-    _add_intervals(block, tally, SHARES, resampling)
+    _add_intervals(block, tally, SHARES, resampling if block["groups"] >= FEWEST_UNITS else {})
+    # where a few rows all agree, so does every resample, and that is no certainty
+    block["intervals"] = {name: ends for name, ends in block["intervals"].items() if ends and ends[0] < ends[1]}
     per_class = [entry for entry in _per_class(tally, classes) if entry["rows"] or entry["precision"] is not None]
     return {**block, "too_few": block["groups"] < FEWEST_UNITS, "per_class": per_class}
 
@@ -253,7 +256,7 @@ def _record_block(record: Record, classes: list, subgroups: list[str], resamplin
     if subgroups:
         members = {subgroups[k]: test.rows["subgroup"] == k for k in np.unique(test.rows["subgroup"])}
         block["by"] = {
-            name: _subgroup_block(test.repeated(members[name]), classes, resampling) for name in sorted(members)
+            name: _subgroup_block(test.where(members[name]), classes, resampling) for name in sorted(members)
         }
     return block if record.teacher is None else {**block, "teacher": _teacher_block(*record.teacher)}
 

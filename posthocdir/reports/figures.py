@@ -123,7 +123,7 @@ def _set_coverage(tally: Tally) -> float:
 
 
 def answers(tally: Tally) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, the share of its row's predictions that are answered there, and that are answered wrongly."""
+    """For each cell, the share of its unit's predictions that are answered there, and that are answered wrongly."""
     answered = tally.cells["answered"] * tally.cells["weight"]
     return answered, answered * ~_is_right(tally.cells)
 

@@ -15,6 +15,7 @@ def _accuracy(ours: Block, softmax: Block) -> Finding:
     predictions = f"the {test['unit']}s of " if "unit" in test else ""
     right = f"on {test['accuracy']:.1%} of {predictions}{test['rows']:,} test rows."
     unwrapped = f"The unwrapped model gets {percent(softmax[lead])}."
+    unwrapped += " The answers are the cheapest, not the likeliest." * ("costs" in ours.get("abstention", ()))
     if lead == "accuracy":
         return Finding("Accuracy", f"Right {right}", unwrapped)
     if lead == "span_f1":

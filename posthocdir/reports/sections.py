@@ -101,9 +101,7 @@ class Layout:
         if "costs" not in self.records[0]:
             return Section("Costs", text)
         figure = self.overlay("Lower is better.", plot, [(record["costs"],) for record in self.records])
-        table = tables.by_share(
-            "Cost, with this share handed over", self.names, [t["cost_at_handover"] for t in self.tests], ".3g"
-        )
+        table = tables.by_share("Handed over", self.names, [t["cost_at_handover"] for t in self.tests], ".3g")
         return Section("Costs", text, [Panel(legend=self.legend, figures=[figure], tables=[table])])
 
     def changes(self) -> Section:

@@ -22,9 +22,10 @@ class Subject:
     """A fitted estimator, and the transformers in front of it."""
 
     def __init__(self, name: str, given: Any) -> None:
-        self.name, self.transformers = name, []
+        self.name, self.transformers, self.apart = name, [], list[str]()  # the last: columns that only name groups
         while isinstance(given, sklearn.pipeline.Pipeline):
             self.transformers += [step for _, step in given.steps[:-1] if hasattr(step, "transform")]
+            self.apart += getattr(given, "apart_", ())
             given = given.steps[-1][1]
         if not hasattr(given, "predict_uncertainty"):
             raise TypeError(
@@ -33,7 +34,6 @@ class Subject:
             )
         self.estimator, self.predictor = given, predictor_of(given)
         self.teacher = getattr(given, "teacher_", None)
-        self.apart: Sequence[str] = ()  # the columns that ``groups=`` and ``by=`` name
         self.prepares_items = False  # whether it needs the raw items of batches that another estimator has prepared
 
     def without(self, data: Any, keys: Sequence[str]) -> Any:
@@ -51,6 +51,7 @@ class Subject:
             if self.transformers and isinstance(rows, tuple) and len(rows) == 2 and not isinstance(rows[0], str)
             else rows
         )
+        rows = self.without(rows, self.apart)
         for transformer in self.transformers:
             rows = transformer.transform(rows)
         return rows
@@ -58,7 +59,7 @@ class Subject:
     def batches(self, rows: Any, y: Tensor | None = None) -> Iterator[Batch]:
         """A `Batch` as it is, or raw rows as this estimator prepares them, with the encoded labels `y`."""
         if not isinstance(rows, Batch):
-            raw = self.transformed(self.without(rows, self.apart))
+            raw = self.transformed(rows)
         elif self.prepares_items and rows.items is not None:
             raw = list(rows.items)
         else:

@@ -11,6 +11,7 @@ from ..data.batch import Batch
 from ..evaluation.shifts.catalogue import BuiltInShift, Shift, resolve_shifts
 from ..evaluation.shifts.masks import check_masks_can_follow, moved_masks
 from ..fitting.label_audit import LabelAudit
+from ..inference.spans import finds_spans, spans, true_span_rows
 from ..runtime.arrays import Arrays, joined
 from ..runtime.progress import progress
 from ..tasks.labels import UNLABELLED
@@ -86,8 +87,17 @@ class Survey:
             yield chunk if len(index) == len(chunk) else chunk.take(index), batch
 
     def _add(self, counting: Counting, subject: Subject, chunk: Chunk, batch: Batch, outputs: Arrays) -> Arrays:
-        columns = chunk.columns | ({"predicted": outputs["label"]} if self.task.single else {})
-        return counting.add(outputs, columns)
+        columns = dict(chunk.columns)
+        if self.task.single:  # to compare with a teacher, which knows no costs
+            columns["predicted"] = outputs["probs"].argmax(1) if "cost" in outputs else outputs["label"]
+        if "y" not in outputs or not finds_spans(subject.predictor):
+            return counting.add(outputs, columns)
+        columns["true_spans"] = np.bincount(true_span_rows(subject.predictor, outputs), minlength=len(chunk))
+        found = spans(subject.predictor, outputs, batch, on_labels=True)
+        entities = {"row": found["row"], "correct": found["right"], "confidence": 1 - found["risk"]}
+        entities |= {"flagged": found["is_ood"]} if "is_ood" in outputs else {}
+        entities |= {"answered": ~found["abstains"]} if "abstains" in outputs else {}
+        return counting.add(outputs, columns, entities)
 
     def _judged(self, chunk: Chunk, outputs: Arrays) -> Arrays:
         y, likelihood = outputs["y"], self.task.likelihood
@@ -115,7 +125,7 @@ class Survey:
         use = Use(True, "test_data", max(TEACHER_ROWS, shift_rows if wanted_shifts else 0), self.seed, by_row)
         source = open_source(self.subjects, data, use)
         for subject in self.subjects:
-            subject.apart = [key for values in source.values.values() for key in values.keys]
+            subject.apart += [key for values in source.values.values() for key in values.keys]
 
         def checked() -> Iterator[Chunk]:
             for i, chunk in enumerate(source):
@@ -180,7 +190,7 @@ class Survey:
     def _shift(self, shifts: list[Shift], sample: list[Chunk], share: float) -> None:
         """Shifted predictions are sampled at the clean ones' `share`, since ECE depends on their number."""
         records = self.study.records
-        clean = [record.test.repeated(np.isin(record.test.rows["position"], _positions(sample))) for record in records]
+        clean = [record.test.where(np.isin(record.test.rows["position"], _positions(sample))) for record in records]
         for record, tally in zip(records, clean, strict=True):
             unchanged = changed_block(record, tally, tally, self.classes)
             record.shifts = {shift.name: [{"severity": 0.0, **unchanged}] for shift in shifts}

@@ -39,8 +39,21 @@ class Tally:
     def __len__(self) -> int:
         return len(self.rows["position"])
 
+    def weighed(self) -> "Tally":
+        """The rules' targets weigh each unit the same: its predictions for abstaining, and its truths for sets."""
+        if not self.cells:
+            return self
+        unit = np.unique(self.rows["unit"], return_inverse=True)[1][self.cells["row"]]
+        count, is_true = self.cells["count"], self.cells["truth"] != NOTHING
+        weights = {"weight": 1 / np.bincount(unit, count)[unit]}
+        weights["truth_weight"] = is_true / np.bincount(unit, count * is_true)[unit].clip(1)
+        return replace(self, cells=self.cells | weights)
+
+    def where(self, keep: np.ndarray) -> "Tally":
+        return self.repeated(keep).weighed()
+
     def repeated(self, times: np.ndarray) -> "Tally":
-        """With each row that many `times`: a subset for booleans, and a resample for counts."""
+        """With each row that many `times`, as in a resample. Each copy keeps its weight."""
         drawn = times > 0
         index = drawn.nonzero()[0]
         index, renumbered = index.repeat(times[index]), np.empty(len(self), int)
@@ -145,11 +158,8 @@ class Counting:
         size = self.n_classes + 1
         _, first, cell = np.unique((row * size + truth + 1) * size + said + 1, True, True)
         cells = {name: np.bincount(cell, column, len(first)) for name, column in values.items()}
-        row, wanted = row[first], cells["count"] * (truth[first] != NOTHING)
-        # The rules' targets weigh each row the same: its predictions for abstaining, and its truths for sets
-        cells["weight"] = 1 / np.bincount(row, cells["count"])[row]
-        cells["truth_weight"] = (wanted > 0) / np.bincount(row, wanted)[row].clip(1)
-        self.parts["cells"].append(cells | {"row": self.count + row, "truth": truth[first], "said": said[first]})
+        cells |= {"row": self.count + row[first], "truth": truth[first], "said": said[first]}
+        self.parts["cells"].append(cells)
 
     def _add_sample(self, predictions: Arrays, rows: int) -> None:
         keys = self.rng.random(len(predictions["row"]))
@@ -172,4 +182,4 @@ class Counting:
             sample = {name: column for name, column in self.parts["sample"][0].items() if name != "key"}
             sample = taken(sample, sample["doubt"].argsort(kind="stable"))
         rows, cells, spans = (joined(self.parts[name] or [{}]) for name in ("rows", "cells", "spans"))
-        return Tally(self.task, self.n_classes, rows, cells, sample, spans)
+        return Tally(self.task, self.n_classes, rows, cells, sample, spans).weighed()

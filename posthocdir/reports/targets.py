@@ -124,9 +124,8 @@ def judge_sets(ours: Block) -> Finding:
         detail += f" They miss that target{worst}."
     elif _is_over(whole + by_class):
         detail += " They fall short of it, by no more than chance explains."
-    if (lowest := _lowest_coverage(ours["per_class"])) and lowest["set_coverage"] < (
-        test["set_coverage"] or 0
-    ) - SMALL_FALL:
+    lowest = None if holds_by_class(ours["conformal"]) else _lowest_coverage(ours["per_class"])
+    if lowest and lowest["set_coverage"] < test["set_coverage"] - SMALL_FALL:
         detail += f" The class {short(lowest['class'])} is covered {lowest['set_coverage']:.1%} of the time."
     return Finding("Prediction sets", f"{verdict}.", detail, not missed)
 
@@ -149,7 +148,8 @@ def judge_abstention(ours: Block) -> Finding:
         where = max(changed, key=changed.__getitem__)
         verdict += f" At worst {changed[where]:.1%} of its answers are wrong, {where}."
     if unfamiliar:
-        shares = (f"{figures['answered']:.1%} of {short(name)}" for name, figures in unfamiliar.items())
+        units = f"the {test['unit']}s of " if "unit" in test else ""
+        shares = (f"{figures['answered']:.1%} of {units}{short(name)}" for name, figures in unfamiliar.items())
         details.append(f"It answers {', '.join(shares)}.")
     if mixed := [(s["mixed_error"], s["rows"]) for s in unfamiliar.values() if s.get("mixed_error") is not None]:
         details.append(

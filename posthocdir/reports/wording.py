@@ -32,7 +32,9 @@ def named(kind: str, name: object) -> str:
 def listed(names: Iterable[str]) -> str:
     names = list(names)
     more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+    return ("; " if any(", " in name for name in names) else ", ").join(names[:MOST_LISTED]) + f" and {more:,} more" * (
+        more > 0
+    )
 
 
 def percent(value: float | None) -> str:

@@ -71,6 +71,55 @@ def test_copies_within_groups_count_once():
     assert block(grouped)["test"]["ece_by_chance"] == pytest.approx(block(alone)["test"]["ece_by_chance"], rel=1e-4)
 
 
+def test_each_group_weighs_the_same_in_a_rules_figures():
+    uq, (x, y) = identity().conformalize(drawn(100), 0.7).calibrate_abstention(drawn(100), coverage=0.8), drawn(300)
+    u, patient = uq.predict_uncertainty(x), np.sqrt(np.arange(300)).astype(int)
+    rows = {
+        "covered": u.in_set[range(300), y],
+        "answered": ~u.abstains,
+        "wrong": ~u.abstains & (x.argmax(1) != y).numpy(),
+    }
+    means, test = (
+        pd.DataFrame(rows).groupby(patient).mean().mean(),
+        block(uq.report((x, y), groups=patient, n_resamples=0))["test"],
+    )
+    found = test["set_coverage"], test["answered"], test["answer_error"]
+    assert found == pytest.approx((means.covered, means.answered, means.wrong / means.answered))
+
+
+def test_costs_are_shown_against_the_share_handed_over():
+    costs, (x, y) = np.array([[0, 1], [10, 0]]), drawn(1000)
+    uq = identity().calibrate_abstention(drawn(300), coverage=0.9, costs=costs)
+    report, expected = uq.report((x, y), n_resamples=20), uq.predict_proba(x) @ costs
+    paid, test = costs[y, expected.argmin(1)], json.loads(json.dumps(block(report), allow_nan=False))["test"]
+    ordered = paid[expected.min(1).argsort()]
+    for share, cost in test["cost_at_handover"].items():
+        assert cost == pytest.approx(ordered[: round(1000 * (1 - float(share)))].sum() / 1000)
+    assert (test["cost"], test["answer_cost"]) == pytest.approx((paid.mean(), (paid * ~uq.abstains(x)).mean()))
+    assert report.to_dict()["softmax"]["test"]["cost"] == pytest.approx(costs[y, x.argmax(1)].mean())
+    assert f"A row costs {paid.mean():.3g}" in verdict(report, "Costs")[0] and "<h2>Costs" in report.to_html()
+
+
+def test_a_target_for_each_class_is_judged_in_that_class():
+    uq, (x, y) = identity().conformalize(drawn(2000), {"sick": 0.95, "well": 0.7}), drawn(2000)
+    uq.calibrate_abstention(drawn(2000), error_rate=0.1, class_conditional=True)
+    uq.report((x, y), n_resamples=0).check(["Prediction sets", "Abstention rule"])
+    missed = torch.where(torch.rand(2000) < 0.15, 1, y)  # some sick rows now look well
+    report = uq.report((x, y), domains={"clinic": (x, missed)}, n_resamples=0)
+    for topic, where in {"Prediction sets": "for sick on clinic.", "Abstention rule": "for well on clinic."}.items():
+        assert where in verdict(report, topic)[0] and verdict(report, topic)[1] is False
+
+
+def test_a_pipeline_fitted_with_groups_reports_without_them():
+    x, y = drawn(200)
+    table = pd.DataFrame(x.numpy(), columns=["a", "b"]).assign(patient=np.arange(200) // 2)
+    pipeline = posthocdir.make_pipeline(
+        FunctionTransformer(np.asarray), Softmax(model=identity().predictor_.network.bare_model())
+    )
+    pipeline.fit(table, y.numpy(), groups="patient")
+    assert block(pipeline.report((table, y.numpy()), n_resamples=0))["test"]["accuracy"] == pipeline.score(table, y)
+
+
 @pytest.mark.parametrize("form", ["values", "column", "pipeline"])
 def test_a_subgroup_has_the_figures_of_its_rows_alone(form):
     uq, (x, y), calibration = identity(table=True), drawn(910), drawn(900)

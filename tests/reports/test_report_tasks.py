@@ -92,6 +92,22 @@ def test_the_figures_are_those_of_the_estimators_own_answers(task):
     assert "&lt;strange&gt;" in page and "<strange>" not in page
 
 
+def test_a_tagger_is_judged_by_its_spans():
+    """The second word of half of the entities is labelled as outside, where the model is sure of it."""
+    model, ids = nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3, bias=False)), torch.zeros(80, 40, dtype=torch.long)
+    model[0].weight.data, model[1].weight.data, ids[:, 3], ids[:, 4] = torch.eye(3), 6 * torch.eye(3), 1, 2
+    y = ids.clone()
+    y[::2, 4], y[:20, 9] = 0, 1
+    uq = Softmax(task="tokens", classes=["O", "B-x", "I-x"]).fit(model, ids).calibrate_abstention(ids, coverage=0.5)
+    report = uq.report((ids, y), shifts={"blank": torch.zeros_like}, by=np.arange(80) % 2, n_resamples=20)
+    ours, expected = block(report), {"spans": 80, "span_precision": 0.5, "span_recall": 0.4, "span_f1": 4 / 9}
+    assert {name: ours["test"][name] for name in expected} == pytest.approx(expected)
+    assert ours["test"]["span_confidence"] == pytest.approx(1 - uq.predict_spans(ids).risk.mean())
+    assert [own["span_precision"] for own in ours["by"].values()] == [0, 1] and ours["test"]["ece"] < 0.03
+    assert str(report).startswith("Accuracy: 50.0% of its 80 spans are exact") and "Overconfident" in str(report)
+    assert "Span F1 goes from 44.4% to 0.0%" in " ".join(str(report).split()) and "whole spans" in report.to_html()
+
+
 def test_more_pixels_in_the_same_rows_do_not_narrow_the_intervals():
     uq, data = Softmax(task="pixels").fit(nearest_colour(), scenes(10), validation=scenes(10)), scenes(20)
     narrow, wide = (block(uq.report(d, n_resamples=20))["test"] for d in (data, [p.tile(1, 1, 3) for p in data]))
