@@ -46,8 +46,9 @@ def alarm_threshold(
             f"rate is a guess. A rate of {rate:g} needs {math.ceil(1 / rate - 1)}. Pass more validation= rows.",
             stacklevel=2,
         )
-    # Positive scores may span orders of magnitude, with a tail to match
-    top = math.exp(min(_extended(np.log(scores), aim), 80)) if scores[0] > 0 else _extended(scores, aim)
+    top = _extended(scores, aim)
+    if scores[0] > 0:  # such scores may span orders of magnitude. A tail on their logarithm alone flags far too few
+        top = top ** (2 / 3) * math.exp(min(_extended(np.log(scores), aim), 80) / 3)
     return float(top + tie * abs(top))
 
 

@@ -14,8 +14,7 @@ SUMMED = ("teacher", "alignment", "logit_size", "prototypes", "layers")
 LOWEST = -4.0  # of a standardised score, so that none can outvote the rest
 STIFFNESS = 0.005  # of the prior that holds the logarithm of each weight to its usual value
 LONGEST_INPUT = 8.0  # times the longest training row, past which an input is out of range
-LARGEST_LOGITS = 0.99  # the quantile of the training rows' margins, past which the logits are out of range
-OUT_OF_RANGE = 8.0  # standard deviations of the sum, for each factor of e past either limit
+LONGEST_FEATURES = 0.99  # the quantile of the training rows' lengths, past which the last features are out of range
 RARE_SHARE = 0.7  # of an even share of the rows, under which a class is rare
 RELIEF = 1.3  # standard deviations that its rows get back, for each factor of e by which it is rarer
 
@@ -26,7 +25,7 @@ MAX_LOG_EVIDENCE = 27.0
 MAX_MEDIAN_LOG_EVIDENCE = 16.0  # which leaves room above the median row in float32
 IN_DOUBT = 0.2  # the evidence at which a class counts as half in doubt
 STEPS = 2  # toward the evidence that gives a row its mutual information
-TEACHER_KNEE = (1.0, 1.0)  # a `Recipe`'s knee where the teacher is the only score
+TEACHER_KNEE = (3.0, 1.0)  # a `Recipe`'s knee where the teacher is the only score
 
 # The adaptive temperature
 CLEAN_WEIGHT = 3.0  # of the clean rows' loss, against the perturbed copies'
@@ -38,17 +37,18 @@ class Recipe(NamedTuple):
     """What differs between tasks."""
 
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 2.0, 1.0)  # of `SUMMED`. The prototypes alone read every depth
+    out_of_range: float = 8.0  # standard deviations of the sum, for each factor of e past either limit of length
     prototypes: int = 512  # shared equally among the classes, with at least one each
     knee: tuple[float, float] = (4.0, 0.25)  # (k, s): x nats under ln e = k, e is divided by 1 + s x, and not by exp x
 
 
 # Where a row has many predictions most are easy, and the prior must flatten them less. No perturbed copies are run for
-# those, so their weights are fixed. A pixel's features are few and local, and its logits tell most. A token's layers
-# are
-# those of a whole language model. A row of labels may rightly have none on, so small logits tell nothing.
+# those, so their weights are fixed. A pixel's features are few and local, and its logits tell most; long features make
+# those large, so their limit is enforced harder. A token's layers are those of a whole language model. A row of labels
+# may rightly have none on, so small logits tell nothing.
 RECIPES = {
     None: Recipe(),
-    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 64, (7.0, 0.25)),
+    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 16.0, 64, (7.0, 0.25)),
     "tokens": Recipe((1.0, 1.0, 1.0, 2.0, 3.0), knee=(7.0, 0.25)),
     "multilabel": Recipe((1.0, 1.0, 0.0, 1.0, 3.0), knee=(7.0, 0.25)),
 }

@@ -8,7 +8,7 @@ With φ the last features, and m the margin of the top logit over the mean logit
 - "prototypes": ln d², for the distance d to the predicted class's nearest prototype in the joint space.
 - "rival_class": ln (d² / r²), for the distance r to the nearest of another class. It tells errors, and is not summed.
 - "input_scale": ln ‖x‖, since a leading normalisation hides the size of an input x from every layer.
-- "large_logits": ln m. Far from its data a network's logits grow without bound (Hein et al., 2019).
+- "feature_scale": ln ‖φ‖. Far from its data a network's features and logits grow without bound (Hein et al., 2019).
 - "layers:<name>": the logarithm of an inner layer's squared Mahalanobis distance. With none it is that of "features".
 """
 
@@ -26,7 +26,7 @@ from ..tasks.masks import mean_logit
 from . import constants
 from .space import JointSpace, Layer, fit_space
 
-NAMES = ("teacher", "alignment", "logit_size", "prototypes", "rival_class", "input_scale", "large_logits")
+NAMES = ("teacher", "alignment", "logit_size", "prototypes", "rival_class", "input_scale", "feature_scale")
 LAYER = "layers:"
 TINY = 1e-30  # keeps a logarithm finite
 SPARSE = 0.3  # a vector with this share of zeros is a bag of words or the like, and no table
@@ -49,9 +49,9 @@ class Scores(FittedModule):
         """A column for each of `names`. `teacher` is the first."""
         top, label = seen.logits.max(1, keepdim=True)
         deficit = mean_logit(seen.logits) - top
-        own, rival, channels, inverse_length = self.space((*seen.layers, seen.features), label)
-        logs = torch.cat([own, own / rival, seen.scale[:, None], -deficit, channels], 1).clamp_min(TINY).log()
-        return torch.cat([teacher, deficit * inverse_length, deficit, logs], 1)
+        own, rival, channels, length = self.space((*seen.layers, seen.features), label)
+        logs = torch.cat([own, own / rival, seen.scale[:, None], length, channels], 1).clamp_min(TINY).log()
+        return torch.cat([teacher, deficit / length, deficit, logs], 1)
 
 
 def fit_scores(
@@ -72,12 +72,11 @@ def fit_scores(
             layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
     names = [LAYER + reading.name for reading in readings if reading.name != INPUT]
     layers.append(Layer(seen.features, 0 if names else -(-seen.features.shape[1] // MOST_CHANNELS)))
-    margins = seen.logits.amax(1) - mean_logit(seen.logits)[:, 0]
-    largest = max(float(margins.quantile(constants.LARGEST_LOGITS)), TINY)
+    largest = max(float(seen.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
     return Scores(
         space=fit_space(layers, y, class_weights, prototypes),
         layer_names=names or ["features"],
-        limits={"input_scale": math.log(constants.LONGEST_INPUT * longest), "large_logits": math.log(largest)},
+        limits={"input_scale": math.log(constants.LONGEST_INPUT * longest), "feature_scale": math.log(largest)},
         class_counts=class_counts.float(),
     )
 

@@ -35,7 +35,7 @@ class Distances(NamedTuple):
     own: Tensor  # to the predicted class's nearest prototype
     rival: Tensor  # to the nearest of all other classes
     channels: Tensor  # Mahalanobis, from the predicted class's mean, with a column for each depth that has channels
-    inverse_length: Tensor  # 1 / ‖φ‖ for the last features φ, not squared
+    length: Tensor  # of the last features, not squared
 
 
 class JointSpace(FittedModule):
@@ -72,12 +72,12 @@ class JointSpace(FittedModule):
             self.register_buffer(name, value, persistent=False)
 
     def _mapped(self, activations: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Every coordinate, and each depth's inverse length. Centring first keeps the products from rounding badly."""
+        """Every coordinate, and each depth's length. Centring first keeps the products from rounding badly."""
         buffers: Any = self._buffers
         x = torch.cat(list(activations), 1)
-        inverse = torch.addmm(buffers["least"], x * x, buffers["squared"]).rsqrt()
-        parts = torch.addcmul(buffers["centre"], x, inverse @ buffers["owners"], value=-1).split(self.widths, 1)
-        return torch.cat([part @ depth.matrix for part, depth in zip(parts, self.depths, strict=True)], 1), inverse
+        lengths = torch.addmm(buffers["least"], x * x, buffers["squared"]).sqrt()
+        parts = torch.addcdiv(buffers["centre"], x, lengths @ buffers["owners"], value=-1).split(self.widths, 1)
+        return torch.cat([part @ depth.matrix for part, depth in zip(parts, self.depths, strict=True)], 1), lengths
 
     def coordinates(self, activations: Sequence[Tensor]) -> Tensor:
         return self._mapped(activations)[0].index_select(1, self.get_buffer("joint"))
@@ -85,14 +85,14 @@ class JointSpace(FittedModule):
     def forward(self, activations: Sequence[Tensor], label: Tensor) -> Distances:
         """`label` is each row's predicted class, as a column."""
         buffers: Any = self._buffers
-        mapped, inverse = self._mapped(activations)
+        mapped, lengths = self._mapped(activations)
         squares = (mapped - buffers["means"].index_select(0, label[:, 0])).square() @ buffers["segments"]
         apart = torch.addmm(buffers["squared_lengths"], mapped.index_select(1, buffers["joint"]), buffers["prototypes"])
         if apart.shape[1] > len(buffers["means"]):
             apart = apart.unflatten(1, (-1, len(buffers["means"]))).amin(1)
         nearest = torch.cat([apart.gather(1, label), apart.scatter(1, label, EMPTY).amin(1, keepdim=True)], 1)
         own, rival = (nearest + squares[:, :1]).clamp_min(1e-4).split(1, 1)  # rounding decides below that
-        return Distances(own, rival, squares[:, 1:], inverse[:, -1:])
+        return Distances(own, rival, squares[:, 1:], lengths[:, -1:])
 
 
 class Layer(NamedTuple):

@@ -1,7 +1,5 @@
 """The sum of the scores, with the scale and the weight that held-out rows give each."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,6 +12,7 @@ from .scores import NAMES, Scores
 
 PAIRS = 8192  # of a misleading copy and a held-out row, that the weights are fitted on
 LEAST_SPREAD = 0.05  # of a score, so that one that hardly varies is not magnified. Most are logarithms
+NO_LOGARITHMS = ("alignment", "logit_size")
 
 
 class WeightedSum(FittedModule):
@@ -36,51 +35,53 @@ class WeightedSum(FittedModule):
     def parts(self, z: Tensor, logits: Tensor) -> dict[str, Tensor]:
         """The terms of the sum, by name. The inner layers' goes to the one that is farthest out."""
         terms = dict(zip(self.names, (z.maximum(self.floors) * self.weights[:, 0]).unbind(1), strict=True))
-        parts = {name: terms[name] for name in ("teacher", "alignment", "logit_size", "prototypes", "input_scale")}
-        parts["logit_size"] = parts["logit_size"] + terms["large_logits"]
+        parts = {name: terms[name] for name in NAMES if name != "rival_class"}
         if self.relief is not None:
             parts["prototypes"] = parts["prototypes"] - self.relief[logits.argmax(1), 0]
-        farthest = z[:, len(NAMES) : -1].argmax(1)
-        return parts | {name: terms["layers"] * (farthest == i) for i, name in enumerate(self.names[len(NAMES) : -1])}
+        inner = slice(len(NAMES), -1)
+        farthest = z[:, inner].argmax(1)
+        return parts | {name: terms["layers"] * (farthest == i) for i, name in enumerate(self.names[inner])}
 
 
 def fit_sum(
-    scores: Scores, held: Tensor, misleading: Tensor | None, usual: Sequence[float], relieve: bool
+    scores: Scores, held: Tensor, misleading: Tensor | None, recipe: constants.Recipe, relieve: bool
 ) -> WeightedSum:
     """From the scores of held-out rows, and of those perturbed copies of them that changed the prediction."""
     names, held = [*scores.names, "layers"], winsorised(held)
-    centres, spreads = held.mean(0), held.std(0, correction=0)
-    for column, name in enumerate(scores.names):
-        unit = (
-            centres[column].abs() + 1e-9 if name in ("alignment", "logit_size") else 10.0 if name == "teacher" else 1.0
-        )
-        spreads[column] = (
-            1 / constants.OUT_OF_RANGE if name in scores.limits else max(spreads[column], LEAST_SPREAD * unit)
-        )
-        centres[column] = scores.limits.get(name, centres[column])
-    layers = (torch.arange(len(centres)) >= len(NAMES)) / spreads
-    layers /= ((held - centres) @ layers).std(correction=0).clamp_min(1.0)
-    scales = torch.cat([spreads.reciprocal().diag(), layers[:, None]], 1)
-    summed, limited = (
-        [names.index(name) for name in constants.SUMMED],
-        torch.tensor([name in scores.limits for name in names]),
-    )
+    scales, offsets = _standardisation(scores, held, recipe.out_of_range)
+    summed = [names.index(name) for name in constants.SUMMED]
+    guards = torch.tensor([name in scores.limits for name in names])
 
     def terms(rows: Tensor) -> Tensor:
-        return ((rows - centres) @ scales)[:, summed].clamp_min(constants.LOWEST)
+        return torch.addmm(offsets, rows, scales)[:, summed].clamp_min(constants.LOWEST)
 
-    own, weights = torch.tensor(usual), limited.float()
+    own, weights = torch.tensor(recipe.weights), guards.float()
     if misleading is not None and len(misleading):
         own = _fitted_weights(own, terms(held), terms(misleading))
     weights[summed] = own / (terms(held) @ own).std(correction=0).clamp_min(own.mean())
     return WeightedSum(
         names=names,
         scales=scales,
-        offsets=-centres @ scales,
-        floors=torch.where(limited, 0, constants.LOWEST),
+        offsets=offsets,
+        floors=torch.where(guards, 0, constants.LOWEST),
         weights=weights[:, None],
         relief=_relief(scores.class_counts) if relieve else None,
     )
+
+
+def _standardisation(scores: Scores, held: Tensor, out_of_range: float) -> tuple[Tensor, Tensor]:
+    """The affine map from the scores to their z, and to that of the inner layers' mean."""
+    centres, spreads = held.mean(0), held.std(0, correction=0)
+    units = {"teacher": 10.0} | {name: abs(float(centres[NAMES.index(name)])) + 1e-9 for name in NO_LOGARITHMS}
+    for column, name in enumerate(scores.names):
+        if name in scores.limits:
+            centres[column], spreads[column] = scores.limits[name], 1 / out_of_range
+        else:
+            spreads[column] = max(float(spreads[column]), LEAST_SPREAD * units.get(name, 1.0))
+    layers = (torch.arange(len(centres)) >= len(NAMES)) / spreads
+    layers /= ((held - centres) @ layers).std(correction=0).clamp_min(1.0)
+    scales = torch.cat([spreads.reciprocal().diag(), layers[:, None]], 1)
+    return scales, -centres @ scales
 
 
 def _fitted_weights(usual: Tensor, held: Tensor, misleading: Tensor) -> Tensor:

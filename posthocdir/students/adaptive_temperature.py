@@ -8,11 +8,11 @@ from torch.nn import functional as F
 
 from ..fitting.statistics import minimise
 from ..ood import constants
+from ..ood.scores import LAYER
 from ..runtime.fitted import FittedModule
 
-# The first two follow the confidence that is being corrected, and the others never vary on clean rows or repeat the
-# rest
-UNUSED = ("teacher", "logit_size", "input_scale", "large_logits", "layers")
+# With each layer's distance. Other scores follow the confidence that is being corrected, or never vary on clean rows
+HEATING = ("alignment", "prototypes", "rival_class", "features", LAYER)
 MAX_VALUES = 2**20  # rows × classes, of the clean rows and of the copies
 MOST_HEATING = 4.0  # in nats: the logits must keep their order in float32
 
@@ -61,7 +61,7 @@ def fit_adaptive_temperature(names: list[str], clean: Examples, copies: Examples
         fit = nll(copies, log_probs(copies, powers)) + constants.CLEAN_WEIGHT * (nll(clean, scores) + change(scores))
         return fit + (constants.POWER_RIDGE + 2 / len(clean.labels)) * powers.square().sum()
 
-    powers = minimise(loss, [(-2.0 * (name not in UNUSED), 0.0) for name in names])
+    powers = minimise(loss, [(-2.0 * name.startswith(HEATING), 0.0) for name in names])
     while change(log_probs(clean, powers)) > constants.CLEAN_CHANGE:
         powers = 0.9 * powers
     return adaptive.replaced(powers=powers[:, None])

@@ -70,9 +70,9 @@ class DirichletHead(PositionHead):
 
     def measure(self, seen: Activations, likelihood: Categorical) -> Outputs:
         z, total = self._summed(self.raw_scores(seen), seen.logits)
-        if self.weighing is None:
+        if (scores := self.scores) is None or self.weighing is None:
             return {"sum": total, "causes": z}
-        found = {"sum": total, "causes": z[:, :-1]} | ({} if likelihood.independent else {"rival": z[:, RIVAL]})
+        found = {"sum": total, "causes": z[:, : len(scores.names)]} | ({} if likelihood.independent else {"rival": z[:, RIVAL]})
         return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive(z)}
 
     def _plain_evidence(self, total: Tensor) -> Tensor:
@@ -185,7 +185,7 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
         head.level = math.log(head.plain)  # each position gets the teacher's mutual information
     elif head.weighing is None:
         misleading = None if moved is None or copies is None else moved[copies.misled(logits)]
-        weighing = fit_sum(head.scores, held, misleading, constants.RECIPES[task.name].weights, relieve=task.single)
+        weighing = fit_sum(head.scores, held, misleading, constants.RECIPES[task.name], relieve=task.single)
         # The median position gets the teacher's median mutual information, and about its spread
         gain = float(held[:, 0].std(correction=0).clamp(*constants.GAINS))
         median = min(math.log(head.plain) - float(held[:, 0].median()), constants.MAX_MEDIAN_LOG_EVIDENCE)

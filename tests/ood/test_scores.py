@@ -54,7 +54,7 @@ def test_the_logit_scores_ignore_a_shift_of_all_logits(rows):
     x, seen, scores = rows
     logits, length = seen.logits.double(), seen.features.double().norm(dim=1)
     margin = (logits.amax(1, keepdim=True) - logits).mean(1)
-    expected = {"logit_size": -margin, "alignment": -margin / length, "large_logits": margin.log()}
+    expected = {"logit_size": -margin, "alignment": -margin / length, "feature_scale": length.log()}
     for name, values in (expected | {"input_scale": x.double().norm(dim=1).log()}).items():
         torch.testing.assert_close(scores[name], values, atol=1e-4, rtol=1e-5)
 
@@ -66,13 +66,14 @@ def test_each_part_of_an_explanation_is_its_own_scores_term(default, rows, digit
     weights = dict(zip(head.weighing.names, head.gain * head.weighing.weights[:, 0], strict=True))
 
     def beyond(name):
-        return head.gain * constants.OUT_OF_RANGE * (scores[name] - head.scores.limits[name]).relu()
+        return head.gain * constants.Recipe().out_of_range * (scores[name] - head.scores.limits[name]).relu()
 
     for name in ("teacher", "alignment", "logit_size", "prototypes", "layers:1"):
         z = ((scores[name] - held[name].mean()) / held[name].std(correction=0)).clamp_min(-4)
-        expected = weights[name.partition(":")[0]] * z + (beyond("large_logits") if name == "logit_size" else 0)
+        expected = weights[name.partition(":")[0]] * z
         np.testing.assert_allclose(parts[name], expected, rtol=0.03, atol=0.03, err_msg=name)
-    np.testing.assert_allclose(parts["input_scale"], beyond("input_scale"), atol=1e-3)
+    for name in ("input_scale", "feature_scale"):
+        np.testing.assert_allclose(parts[name], beyond(name), atol=1e-3)
     assert parts["input_scale"][40:].min() > 0 == parts["input_scale"][:40].max()
     assert not parts["rival_class"].any() and not parts["features"].any() and "features" not in parts
 
