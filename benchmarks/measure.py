@@ -47,13 +47,14 @@ def measure(method: Any, task: Task) -> dict[str, Any]:
     start = time.process_time()
     test = method.predict_uncertainty(task.test)
     figures: dict[str, Any] = {"predict_seconds": time.process_time() - start, "test": _calibration(test, task.test)}
+    ranking = "epistemic" if hasattr(method, "flow_gain_") else "score"  # the paper ranks by the flow's own score
     for name, data in task.ood.items():
-        scores = test.score, method.predict_uncertainty(data).score
+        scores = getattr(test, ranking), getattr(method.predict_uncertainty(data), ranking)
         low, high = ev.bootstrap_interval(_auroc, *scores, paired=False)
         figures.setdefault("ood", {})[name] = {**asdict(ev.ood_score(*scores)), "auroc_margin": float(high - low) / 2}
     for name, data in task.shifted.items():
         answer = method.predict_uncertainty(data)
-        auroc = ev.ood_score(test.score, answer.score).auroc
+        auroc = ev.ood_score(getattr(test, ranking), getattr(answer, ranking)).auroc
         figures.setdefault("shifted", {})[name] = {**_calibration(answer, data), "auroc": auroc}
     if task.votes is not None:
         parts = {name: getattr(test, name, None) for name in ("total", "aleatoric", "epistemic")}

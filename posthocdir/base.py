@@ -247,15 +247,14 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
             context = draft._read(
                 Reader(draft, draft._reads_layers(), groups, pool), model, data, y, validation, transfer
             )
-            if draft._keeps_weights():
-                warn_of_labels(context)
+            mislabelled = draft._keeps_weights() and warn_of_labels(context)
             if draft.calibration == "vector" and not (context.validated and context.held.labelled):
                 raise ValueError(
                     "calibration='vector' needs labelled rows that the model has not seen. Pass validation=."
                 )
             warn_if_no_softmax(context, declared=draft.output is not None)
             draft._solve_and_calibrate(context, draft._cross_fit(context))
-            warn_if_memorised(context, draft.predictor_.reference)
+            warn_if_memorised(context, draft.predictor_.reference, mislabelled)
         for name in fitted_state(self):
             delattr(self, name)
         self.__dict__.update({name: value for name, value in vars(draft).items() if name not in brought})

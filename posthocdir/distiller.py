@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .fitting.context import FitContext, Need
+from .flow.estimator import DirichletEstimator
 from .inference.reading import one_class_predictor, predictor_of, read_batches
 from .inference.sampling import query
 from .models.headed import NetworkWithHead
 from .models.network import Network
 from .ood.scores import LAYER
-from .refinement.estimator import DirichletEstimator
 from .results import Explanation, Fidelity
 from .runtime.arguments import check_choice
 from .runtime.arrays import joined

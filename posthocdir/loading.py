@@ -11,6 +11,8 @@ from .fitting.reweighting import VectorScaling
 from .fitting.risk import RiskModel
 from .fitting.row_score import RowScore
 from .fitting.sketch import Sketch
+from .flow.head import FlowHead
+from .flow.simplex_flow import SimplexFlow
 from .inference.correction import Cloud, Correction, Kernel, Scale, Source, Taught
 from .inference.export import UncertaintyModule
 from .inference.predictor import Predictor
@@ -18,8 +20,6 @@ from .models.built_in import Precomputed, TableNetwork
 from .models.headed import NetworkWithHead
 from .models.network import Network
 from .pipeline import Pipeline
-from .refinement.flow import FlowHead
-from .refinement.simplex_flow import SimplexFlow
 from .runtime.generators import isolated
 from .storage import legacy
 from .storage.files import load_estimator

@@ -112,10 +112,10 @@ def test_peers_and_the_default_run(run):
 def test_the_papers_recipe_runs(folder):
     recipe = replace(RECIPES["paper"], training_rows=60, test_rows=10, grey_epochs=1, tuning_epochs=1, chain_epochs=2)
     bench = catalogue.Bench(ood_task("MNIST", folder, recipe, 0), recipe, 0)
-    assert bench.task.model[0].out_channels == 32
+    assert next(bench.task.model.parameters()).shape[0] == 32
     assert bench.fitted("PriorNet").from_scratch
     assert bench.fitted("Dir-SGLD").teacher_.burn_in == 2
-    assert bench.fitted("Dir-SGLD").student.link == "exp"
+    assert bench.fitted("Dir-SGLD").student.link == "plain_exp"
     laplace = catalogue.METHODS["Laplace"](bench)
     assert (laplace.curvature, laplace.max_rows) == ("full", 20_000)
     colour = GENERALISATION["PatchCamelyon"](folder, replace(recipe, training_rows=10, colour_epochs=4), 0)

@@ -126,7 +126,7 @@ def test_the_parts_of_a_score_add_up_to_its_evidence_and_name_the_cause(fitted, 
     log_evidence = np.log(result.alpha.sum(1) - 0.3)
     free = log_evidence > 3.1  # above the compressed range
     assert np.ptp((log_evidence + sum(explained.parts.values()))[free]) < 1e-3
-    assert set(fitted.explain(1e6 * digits.test[0]).main_cause) <= {"input_scale", "features", "teacher"}
+    assert set(fitted.explain(1e6 * digits.test[0]).main_cause) <= {"input_scale", "feature_scale", "teacher"}
 
 
 def test_progress_bars(digits, brief, capsys):

@@ -8,7 +8,6 @@ from scipy.stats import hypergeom
 from torch import Tensor
 
 from ..data.duplicates import share_copied
-from ..data.rows import Rows
 from ..models.activations import Activations
 from ..tasks.labels import NO_REGRESSION
 from .context import FitContext, HeldOut
@@ -41,14 +40,14 @@ def error_count(outcomes: np.ndarray, usual: float = 0.0) -> list[int]:
     return [int((1 - shares > usual + 1e-6).sum()), len(shares)]
 
 
-def warn_if_memorised(context: FitContext, reference: Reference | None) -> None:
-    """Warn if the rows that set the threshold look easier than new rows will be."""
+def warn_if_memorised(context: FitContext, reference: Reference | None, mislabelled: bool) -> None:
+    """Warn if the rows that set the threshold look easier than new rows will be, or as hard though trained on."""
     assert reference is not None
     shares, single = reference.outcomes.numpy(force=True), context.network.task.single
     labelled = (shares != UNKNOWN).any()
     shares = shares[shares != UNKNOWN] if labelled else reference.confidence.numpy(force=True)
     error = 1 - shares.mean()
-    if not context.validated and _could_be_a_pool(context, shares, labelled):
+    if not (context.validated or mislabelled) and _could_be_a_pool(context, shares, labelled):
         warnings.warn(
             f"The model gets {error:.0%} of the held-back rows wrong, as it would of new rows. If it was not trained "
             "on this data, call fit(model, validation=data): every row then serves every step, and the probabilities "
@@ -108,15 +107,25 @@ def warn_if_too_easy(errors: list[int], held_out_errors: list[int] | None, promi
         )
 
 
-def warn_of_labels(context: FitContext) -> None:
-    """Compare the predictions with the labels of the held-out rows, and then with those of some training rows."""
-    network, rows = context.network, context.rows.only_labelled() if context.rows.labelled else Rows()
+def warn_of_labels(context: FitContext) -> bool:
+    """Compare the predictions with the labels of the held-out rows, and then with those of some training rows.
+
+    Returns whether it warned.
+    """
+    network, classes = context.network, context.classes
+    if audit_labels(context.held_out, classes, "the validation rows" if context.validated else "the data"):
+        return True
+    apart = context.validated and not context.pooled and network.origin == "given"
+    if not (context.rows.labelled and (apart or not context.held.labelled)):
+        return False
+    if network.task.single and "summary" in vars(context):  # which saves running them again
+        audit, summary = LabelAudit(network.task, classes, "the training rows"), context.summary
+        audit.add({"y": summary.sample_classes.numpy(), "label": summary.sample.logits.argmax(1).numpy()})
+        return audit.warn()
+    rows = context.rows.only_labelled()
     step = -(-len(rows) // (AUDITED_ROWS // 16 if network.task.layout.has_positions else AUDITED_ROWS))
-    training = HeldOut(network, rows.where(torch.arange(len(rows)) % step == 0) if step else rows, validated=False)
-    sets = {"the validation rows" if context.validated else "the data": context.held_out}
-    if context.validated and network.origin == "given" or not context.held.labelled:
-        sets["the training rows"] = training
-    any(audit_labels(held_out, context.classes, what) for what, held_out in sets.items())
+    some = HeldOut(network, rows.where(torch.arange(len(rows)) % step == 0), validated=False)
+    return audit_labels(some, classes, "the training rows")
 
 
 def audit_labels(held_out: HeldOut, classes: np.ndarray, what: str) -> bool:

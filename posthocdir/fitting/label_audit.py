@@ -16,6 +16,7 @@ from ..tasks.task import Task
 FEWEST = 10  # rows with a class, before its absence on the other side means something
 SELDOM = 0.02  # of a class's count on one side, under which it is taken to be absent on the other
 FAR_BETTER = 0.1  # of accuracy, beyond three standard errors
+MOSTLY = 0.5  # the least accuracy after a renumbering. An untrained model's clusters match the classes a little
 MOST_MATCHED = 2048  # classes, past which no renumbering is sought
 MOST_PER_ROW = 1024  # predictions that are looked at
 
@@ -119,7 +120,7 @@ class LabelAudit:
         own = counts.sum(0).trace() / total
         matched = sum(counts[half][np.arange(len(used)), best(counts[1 - half])].sum() for half in (0, 1)) / total
         by_shares = np.sort(counts.sum((0, 1))) @ np.sort(counts.sum((0, 2))) / max(counts.sum() * total, 1e-9)
-        if not self._is_far_better(matched, max(own, by_shares)):
+        if matched < MOSTLY or not self._is_far_better(matched, max(own, by_shares)):
             return None
         whole = counts.sum(0)
         moves = sorted(enumerate(best(whole)), key=lambda move: whole[move[0], move[0]] - whole[move])[:3]

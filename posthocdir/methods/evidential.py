@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from ..data.batch import Batch
 from ..dirichlet.losses import kl_divergence
 from ..fitting.context import FitContext
+from ..flow.estimator import DirichletEstimator
 from ..models.activations import Activations
 from ..models.network import Network
-from ..refinement.estimator import DirichletEstimator
 from ..runtime.arguments import check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import ConcentrationHead

@@ -14,10 +14,10 @@ from ..dirichlet.losses import expected_log_probs, kl_divergence
 from ..dirichlet.measures import summarise
 from ..fitting.context import FitContext
 from ..fitting.statistics import class_means
+from ..flow.estimator import DirichletEstimator
 from ..models.activations import Activations
 from ..models.headed import Outputs
 from ..models.network import Network
-from ..refinement.estimator import DirichletEstimator
 from ..runtime.arguments import check_count, check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import LOG_ALPHA_RANGE, CentredHead, FeatureScale, bounded_exp, count_single

@@ -14,9 +14,9 @@ from ..dirichlet.losses import kl_divergence
 from ..fitting.context import FitContext
 from ..fitting.perturbations import swap_tokens
 from ..fitting.read import Reader
+from ..flow.estimator import DirichletEstimator
 from ..models.activations import Activations
 from ..models.network import Network
-from ..refinement.estimator import DirichletEstimator
 from ..runtime.arguments import check_choice, check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import ConcentrationHead, input_spread

@@ -70,7 +70,7 @@ class Network(FittedModule):
         self.unhooked = [tap for tap in self.readers.values() if tap.reading.name.startswith("<")]
         for tap in self.readers.values():
             if tap not in self.unhooked:
-                self.model.get_submodule(tap.reading.name).register_forward_hook(tap)
+                self.model.get_submodule(tap.reading.name).register_forward_hook(tap, with_kwargs=True)
         self.has_windows = any(tap.reading.slots == "windows" for tap in self.readers.values())
         self.padding = Padding(fill=self.pad_value)
         if self.mask is not None:  # it may come by position or by keyword

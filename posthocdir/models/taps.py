@@ -165,11 +165,11 @@ class Tap:
         # a later in-place layer must not reach into the capture
         return x.clone() if side == "output" and (style in MAP_STYLES or tensor.ndim == 2) else x
 
-    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+    def __call__(self, module: nn.Module, arguments: Any, keywords: Any, output: Any) -> Any:
         if (capture := RUNNING.capture) is None:
             return None
         earlier = [] if self.reading.slots == "last" else capture.values.get(self.slot, [])
-        capture.values[self.slot] = [*earlier, self.read(inputs, output, capture)]
+        capture.values[self.slot] = [*earlier, self.read((*arguments, *keywords.values()), output, capture)]
         if self.reading.slots != "windows" or self.slot != "features":
             return None
         traced = output if output.requires_grad else output.detach().requires_grad_()  # to see where it ends up
@@ -185,3 +185,4 @@ def remove_taps(model: nn.Module) -> None:
     for module in model.modules():
         for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, Tap)]:
             del module._forward_hooks[key]
+            module._forward_hooks_with_kwargs.pop(key, None)

@@ -94,7 +94,7 @@ def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.devi
         running.append((depth, bool(running) and (running[-1][1] or is_one_layer(module))))
         found.needs_order |= any(isinstance(x, PackedSequence) and x.sorted_indices is None for x in arguments)
 
-    def leave(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+    def leave(name: str, module: nn.Module, arguments: Any, keywords: Any, output: Any) -> None:
         nonlocal depth, channels_last, latest
         start, level = running.pop()[0], len(running)
         internal = bool(running) and running[-1][1]
@@ -102,7 +102,18 @@ def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.devi
             depth, channels_last, latest = depth + 1, rank == 2, name
         result = first_tensor(output)
         result = None if result is None else result.clone()  # later layers may work in place
-        new = Call(name, module, first_tensor(arguments), result, start, depth, level, channels_last, internal, latest)
+        new = Call(
+            name,
+            module,
+            first_tensor((*arguments, *keywords.values())),
+            result,
+            start,
+            depth,
+            level,
+            channels_last,
+            internal,
+            latest,
+        )
         if (before := found.calls.pop(name, None)) is not None:
             repeats = before.after == latest  # as in a loop over frames, and unlike a ReLU that several layers share
             new.after, new.earlier = (
@@ -116,7 +127,7 @@ def trace(model: nn.Module, inputs: Inputs, takes_dict: bool, device: torch.devi
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule) and ".parametrizations" not in f".{name}":
                 stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(partial(leave, name)))
+                stack.enter_context(module.register_forward_hook(partial(leave, name), with_kwargs=True))
         if results:
             stack.enter_context(_Results(found.results))
         found.returned = call(model, private, takes_dict)

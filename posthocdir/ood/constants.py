@@ -7,6 +7,7 @@ FIT_ROWS = 10_000  # that it is fitted on, taken first from the rare classes
 AXES = 32  # principal axes of each depth
 WEIGHTS_SHARE = 0.5  # of the variance between class means that the last layer's weights are expected to explain
 RIDGE = 0.01  # added to a layer's covariance, in its mean variance, and more where rows are fewer than channels
+NEAREST = 2e-3  # added to each squared distance, since rounding would decide the logarithm of a smaller one
 ROWS_PER_PROTOTYPE = 3  # the fewest, on average
 
 # The sum
@@ -25,7 +26,7 @@ MAX_LOG_EVIDENCE = 27.0
 MAX_MEDIAN_LOG_EVIDENCE = 16.0  # which leaves room above the median row in float32
 IN_DOUBT = 0.2  # the evidence at which a class counts as half in doubt
 STEPS = 2  # toward the evidence that gives a row its mutual information
-TEACHER_KNEE = (3.0, 1.0)  # a `Recipe`'s knee where the teacher is the only score
+TEACHER_KNEE = 3.0  # a `Recipe`'s knee where the teacher is the only score
 
 # The adaptive temperature
 CLEAN_WEIGHT = 3.0  # of the clean rows' loss, against the perturbed copies'
@@ -39,7 +40,7 @@ class Recipe(NamedTuple):
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 2.0, 1.0)  # of `SUMMED`. The prototypes alone read every depth
     out_of_range: float = 8.0  # standard deviations of the sum, for each factor of e past either limit of length
     prototypes: int = 512  # shared equally among the classes, with at least one each
-    knee: tuple[float, float] = (4.0, 0.25)  # (k, s): x nats under ln e = k, e is divided by 1 + s x, and not by exp x
+    knee: float = 4.0  # x nats under this ln e, the evidence e is divided by 1 + x, and not by exp x
 
 
 # Where a row has many predictions most are easy, and the prior must flatten them less. No perturbed copies are run for
@@ -48,7 +49,7 @@ class Recipe(NamedTuple):
 # may rightly have none on, so small logits tell nothing.
 RECIPES = {
     None: Recipe(),
-    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 16.0, 64, (7.0, 0.25)),
-    "tokens": Recipe((1.0, 1.0, 1.0, 2.0, 3.0), knee=(7.0, 0.25)),
-    "multilabel": Recipe((1.0, 1.0, 0.0, 1.0, 3.0), knee=(7.0, 0.25)),
+    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 16.0, 64, 7.0),
+    "tokens": Recipe((1.0, 1.0, 1.0, 2.0, 3.0), knee=7.0),
+    "multilabel": Recipe((1.0, 1.0, 0.0, 1.0, 3.0), knee=7.0),
 }

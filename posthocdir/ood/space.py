@@ -43,7 +43,7 @@ class JointSpace(FittedModule):
     centre: Tensor  # of all depths' values, side by side
     means: Tensor  # (classes, coordinates): those of the whitened channels, and 0 at the joint coordinates
     prototypes: Tensor  # (joint coordinates, places × classes), times −2
-    squared_lengths: Tensor  # of the prototypes
+    squared_lengths: Tensor  # of the prototypes, plus `NEAREST`
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
@@ -91,7 +91,7 @@ class JointSpace(FittedModule):
         if apart.shape[1] > len(buffers["means"]):
             apart = apart.unflatten(1, (-1, len(buffers["means"]))).amin(1)
         nearest = torch.cat([apart.gather(1, label), apart.scatter(1, label, EMPTY).amin(1, keepdim=True)], 1)
-        own, rival = (nearest + squares[:, :1]).clamp_min(1e-4).split(1, 1)  # rounding decides below that
+        own, rival = (nearest + squares[:, :1]).split(1, 1)
         return Distances(own, rival, squares[:, 1:], lengths[:, -1:])
 
 
@@ -139,7 +139,7 @@ def fit_space(layers: Sequence[Layer], y: Tensor, class_weights: Tensor, prototy
             [F.pad(own[:, depth.joint :], (depth.joint, 0)) for depth, own in zip(depths, means, strict=True)], 1
         ),
         prototypes=-2 * places.nan_to_num(0).T,
-        squared_lengths=places.square().sum(1).nan_to_num(EMPTY),
+        squared_lengths=places.square().sum(1).nan_to_num(EMPTY) + constants.NEAREST,
     )
 
 

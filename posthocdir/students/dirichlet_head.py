@@ -6,7 +6,6 @@ that. The mean is the model's own softmax, at a temperature that the scores rais
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ class DirichletHead(PositionHead):
     seed: int  # of the perturbed copies, so that the same rows calibrate it alike
     single: bool  # whether a row has one prediction. Its score is then its mutual information, and otherwise the sum
     plain: float  # `plain_doubt` of one prediction
-    knee: Sequence[float]  # as in a `Recipe`
+    knee: float  # as in a `Recipe`
     steps: int
     temperature: float = 1.0
     gain: float = 1.0  # the nats of mutual information that one unit of the sum is worth
@@ -72,23 +71,22 @@ class DirichletHead(PositionHead):
         z, total = self._summed(self.raw_scores(seen), seen.logits)
         if (scores := self.scores) is None or self.weighing is None:
             return {"sum": total, "causes": z}
-        found = {"sum": total, "causes": z[:, : len(scores.names)]} | ({} if likelihood.independent else {"rival": z[:, RIVAL]})
+        found = {"sum": total, "causes": z[:, : len(scores.names)]} | (
+            {} if likelihood.independent else {"rival": z[:, RIVAL]}
+        )
         return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive(z)}
 
     def _plain_evidence(self, total: Tensor) -> Tensor:
         """The e of a plain position. Under the knee it falls slowly, so that the prior hardly flattens the mean."""
-        wanted, (knee, slope) = torch.rsub(total, self.level, alpha=self.gain), self.knee
-        return wanted.clamp(knee, self.max_log_evidence).exp() / torch.rsub(
-            wanted, 1 + slope * knee, alpha=slope
-        ).clamp_min(1)
+        wanted = torch.rsub(total, self.level, alpha=self.gain)
+        return wanted.clamp(self.knee, self.max_log_evidence).exp() / torch.rsub(wanted, 1 + self.knee).clamp_min(1)
 
     def _evidence(self, total: Tensor, probs: Tensor) -> Tensor:
         evidence = plain = self._plain_evidence(total)
         for _ in range(min(self.steps, 8)):
             factor = ambiguity(evidence, probs, self.plain, self.in_doubt)
-            evidence = plain * (
-                factor if factor.shape == plain.shape else factor.mean(2, keepdim=True)
-            )  # labels share it
+            shared = factor if factor.shape == plain.shape else factor.mean(2, keepdim=True)  # by a row's labels
+            evidence = plain * shared
         return evidence
 
     def _probs(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Tensor:
@@ -158,7 +156,7 @@ def dirichlet_head(student: nn.Module, context: FitContext, support: bool) -> Di
         seed=draw_seed(),
         single=network.task.single,
         plain=plain_doubt(2 if network.task.likelihood.independent else network.n_classes),
-        knee=list(recipe.knee if support else constants.TEACHER_KNEE),
+        knee=recipe.knee if support else constants.TEACHER_KNEE,
         steps=constants.STEPS if network.task.single or not support else 0,  # over a map they would cost much
     )
 

@@ -83,6 +83,9 @@ def encode_labels(labels: Any, classes: np.ndarray, ignored: Sequence[Any] = ())
     if len(index) <= len(names):
         _refuse_shared_names(names, values)
     index |= dict.fromkeys(ignored, UNLABELLED)
+    if values.dtype.kind in "UO" and isinstance(names[0], str):  # "positive" for a model's "POSITIVE"
+        spelt = {value for value in values.tolist() if isinstance(value, str)} - index.keys()
+        index |= renumbering({value: value for value in spelt}, names, stated=False) if spelt else {}
     try:
         return torch.tensor([index[value] for value in values.tolist()], dtype=torch.long)
     except KeyError as error:
@@ -102,7 +105,7 @@ def _refuse_shared_names(names: list[Any], values: np.ndarray) -> None:
         )
 
 
-def renumbering(theirs: Mapping[int, str], ours: Sequence[str], stated: bool) -> dict[int, int]:
+def renumbering(theirs: Mapping[Any, str], ours: Sequence[str], stated: bool) -> dict[Any, int]:
     """From a data set's own numbers for its classes to the model's outputs, by their names. Empty if they may stay.
 
     Names that the user has not `stated` in ``classes=`` are only a guess, so they are used only if all of them match.

@@ -51,7 +51,7 @@ def test_the_short_form_matches_mpmath_when_there_is_a_prior(shares, log10_total
 
 @given(shares=st.lists(st.floats(-80, 0), min_size=2, max_size=12), log10_total=st.floats(-2, 12))
 def test_the_parts_are_not_negative_and_add_up(shares, log10_total):
-    out = summarise(scaled(shares, log10_total))
+    out = summarise(scaled(shares, log10_total)[None])
     assert out["epistemic"] >= 0 and out["aleatoric"] >= 0
     assert out["total"] <= math.log(len(shares)) + 1e-5
     assert (out["aleatoric"] + out["epistemic"]).item() == pytest.approx(out["total"].item(), rel=1e-5)

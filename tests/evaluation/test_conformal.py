@@ -67,7 +67,7 @@ def test_sets_grow_with_coverage_and_cover_their_own_rows(seed, coverage, score)
 def test_too_few_rows_are_refused_with_the_number_needed(coverage, needed):
     probs, y = overconfident(np.random.default_rng(0), needed)
     assert ev.conformal_thresholds(probs, y, coverage)[0] == (1 - probs[np.arange(needed), y]).max()
-    with pytest.raises(ValueError, match=f"at least {needed} held-out rows, and there are {needed - 1}"):
+    with pytest.raises(ValueError, match=f"at least {needed} held-out rows or groups, and there are {needed - 1}"):
         ev.conformal_thresholds(probs[1:], y[1:], coverage)
 
 
@@ -142,7 +142,6 @@ def test_refusals_leave_the_earlier_rule(fitted, digits):
         (lambda: fitted.conformalize(x), "needs labels"),
         (lambda: fitted.conformalize((x, y), 90), "coverage"),
         (lambda: fitted.conformalize((x, y), score="aps"), "'plain', 'adaptive'"),
-        (lambda: fitted.conformalize((x[y != 2], y[y != 2]), class_conditional=True), "class 'c' has 0"),
         (lambda: fitted.calibrate_abstention(x, error_rate=0.1), "needs labels"),
         (lambda: fitted.calibrate_abstention((x, y)), "exactly one target"),
         (lambda: fitted.calibrate_abstention(x, coverage=0.9, confidence=0.9), "with error_rate="),

@@ -5,17 +5,17 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from problems import assert_same, blobs, digits_teacher, mlp, trained
+from problems import assert_same, blobs, mlp, trained
 from scipy import stats
 from sklearn.metrics import log_loss
 from torch.distributions import Dirichlet
 
 import posthocdir
-from posthocdir import SGLD, DirichletDistiller, Ensemble, HeadStudent, Laplace, NetworkStudent, methods
+from posthocdir import DirichletDistiller, Ensemble, HeadStudent, Laplace, NetworkStudent, methods
 from posthocdir.dirichlet.measures import summarise, summarise_samples
 from posthocdir.dirichlet.simplex import dirichlet_noise, from_sticks, sample_log_probs, to_sticks
-from posthocdir.refinement.flow import FlowHead
-from posthocdir.refinement.simplex_flow import SimplexFlow
+from posthocdir.flow.head import FlowHead
+from posthocdir.flow.simplex_flow import SimplexFlow
 
 
 def bent(classes, couplings=3, size=0.15):
@@ -131,15 +131,6 @@ def test_the_flow_is_trained_on_the_alpha_that_it_is_applied_to(default, digits,
     np.testing.assert_allclose(np.sort(trained_on[0].sum(1)), np.sort(used.sum(1)), rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:The chains have not mixed")
-def test_the_veto_keeps_the_detection_that_a_flow_would_cost(default, digits):
-    teacher, before = digits_teacher(SGLD), default.score_ood(digits.test, digits.unseen).auroc
-    guarded, free = (copy.copy(default).refine_with_flow(teacher=teacher, steps=96, veto=v) for v in (True, False))
-    assert 0 < guarded.flow_gain_ < free.flow_gain_
-    assert free.score_ood(digits.test, digits.unseen).auroc < before - 0.01
-    assert guarded.score_ood(digits.test, digits.unseen).auroc > before - 0.005
-
-
 @pytest.fixture(scope="module")
 def pair(default, digits):
     plain = default
@@ -148,14 +139,14 @@ def pair(default, digits):
     return plain, refined
 
 
-def test_refinement_keeps_labels_and_detection_and_refreshes_the_threshold(pair, digits):
+def test_refinement_keeps_labels_and_the_ranking_of_rows(pair, digits):
     plain, refined = pair
     before, after = plain.predict_uncertainty(digits.test), refined.predict_uncertainty(digits.test)
     assert not np.allclose(before.epistemic, after.epistemic, rtol=1e-2)
     np.testing.assert_array_equal(before.label, after.probs.argmax(1))
-    aurocs = [uq.score_ood(digits.test, digits.unseen).auroc for uq in pair]
-    assert aurocs[1] > aurocs[0] - 0.005
-    assert refined.threshold_ != plain.threshold_
+    np.testing.assert_array_equal(before.score, after.score)
+    own, kept = (refined.score_ood(digits.test, digits.unseen, name).auroc for name in ("epistemic", "score"))
+    assert 0.9 < own != kept and refined.threshold_ == pytest.approx(plain.threshold_)
     held = np.sort(refined.predict_uncertainty(digits.validation).score)
     assert refined.threshold_ == pytest.approx(held[int(np.ceil(0.95 * (len(held) + 1))) - 1], rel=1e-3)
     unrefined = refined.predict_uncertainty(digits.test, refined=False)
@@ -195,8 +186,7 @@ def test_without_a_gain_the_flow_stays_the_identity(default, digits):
 @pytest.fixture
 def unguarded(monkeypatch):
     """Any flow that gains likelihood is kept, so that a test cannot pass on the identity."""
-    for name in ("NLL_SLACK", "AUROC_SLACK"):
-        monkeypatch.setattr(f"posthocdir.refinement.flow.{name}", math.inf)
+    monkeypatch.setattr("posthocdir.flow.head.NLL_SLACK", math.inf)
 
 
 @pytest.mark.filterwarnings("ignore:The model looks")
@@ -214,10 +204,10 @@ def test_a_flow_that_would_spoil_the_held_out_nll_is_passed_over(unguarded, monk
     plain = log_loss(held[1], uq.predict_proba(held[0]))
     options = {"teacher": Runner(), "n_couplings": 2, "steps": 6, "learning_rate": 0.03}
     free = uq.refine_with_flow(**options).flow_gain_
-    monkeypatch.setattr("posthocdir.refinement.flow.NLL_SLACK", 0.01)
+    monkeypatch.setattr("posthocdir.flow.head.NLL_SLACK", 0.01)
     assert 0 < uq.refine_with_flow(**options).flow_gain_ < free  # part of the way
     assert log_loss(held[1], uq.predict_proba(held[0])) <= plain + 0.01
-    monkeypatch.setattr("posthocdir.refinement.flow.RETREATS", 0)
+    monkeypatch.setattr("posthocdir.flow.head.RETREATS", 0)
     with pytest.warns(UserWarning, match="stays the identity"):
         assert uq.refine_with_flow(**options).flow_gain_ == 0
 
@@ -230,8 +220,8 @@ def test_few_and_many_classes_with_either_student(classes, student, unguarded):
     uq = DirichletDistiller(student=student, random_state=0)
     uq.fit(trained(mlp(24, classes), *data, steps=200), data, validation=blobs(150, classes, 24))
     result = uq.refine_with_flow(n_couplings=2, steps=8 if classes > 2 else 60).predict_uncertainty(test)
-    assert uq.flow_gain_ > 0 and not np.array_equal(result.score, uq.predict_uncertainty(test, refined=False).score)
-    assert np.isfinite(result.score).all() and result.is_ood.mean() < 0.15
+    assert uq.flow_gain_ > 0 and not np.array_equal(result.epistemic, result.score)
+    assert np.isfinite(result.epistemic).all() and result.is_ood.mean() < 0.15
     assert uq.score_ood(test, 3 * torch.randn(200, 24)).auroc > 0.95
 
 
@@ -241,7 +231,11 @@ def test_a_flow_on_150_classes_gains_likelihood_and_keeps_the_labels():
     uq = DirichletDistiller(student=HeadStudent(epochs=5), support=False, random_state=0)
     uq.fit(trained(mlp(24, 150), *data, steps=100), data, validation=blobs(300, 150, 24, spread=4))
     before, after = uq.predict_uncertainty(test), uq.refine_with_flow(steps=16).predict_uncertainty(test)
-    assert uq.flow_gain_ > 1 and np.isfinite(after.score).all() and not np.array_equal(before.score, after.score)
+    assert (
+        uq.flow_gain_ > 1
+        and np.isfinite(after.epistemic).all()
+        and not np.array_equal(before.epistemic, after.epistemic)
+    )
     np.testing.assert_array_equal(before.label, after.label)
 
 

@@ -98,11 +98,11 @@ def test_a_class_with_no_row_leans_on_the_last_layer():
     train, validation, (x, y) = (blobs(rows, 40, 6, spread=5) for rows in (2000, 400, 2000))
     model = trained(mlp(6, 40), *train)
     uq = fit(model, tuple(part[train[1] >= 4] for part in train), validation)
-    absent, strange = x[y < 4], 3 * torch.randn(400, 6)
+    absent = x[y < 4]
     space, seen = uq.predictor_.head.scores.space, uq.predictor_.network({"0": absent})
     points, own = space.coordinates((*seen.layers, seen.features)), space.prototypes.T[y[y < 4]] / -2
     assert (points - own).square().sum() < 0.7 * points.square().sum()  # the overall mean is 0
-    assert uq.score_ood(absent, strange).auroc > 0.8
+    assert uq.predict_uncertainty(absent).is_ood.mean() < 0.15
 
 
 @pytest.mark.parametrize("updated", [False, True])

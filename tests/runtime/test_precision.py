@@ -57,7 +57,7 @@ def test_an_inherited_setting_stays_inherited():
 
 def test_a_head_multiplies_in_full_precision_whatever_the_user_allows(default, digits):
     uq, seen = copy.deepcopy(default), []
-    uq.predictor_.method.head.register_forward_pre_hook(lambda *_: seen.append(readings()))
+    uq.predictor_.head.scores.register_forward_pre_hook(lambda *_: seen.append(readings()))
     SWITCHES["medium"]()
     uq.predict(digits.unseen[:20])
     assert seen == [EXACT] and readings() == ["tf32", "bf16", True, "medium"]

@@ -63,7 +63,7 @@ def test_explain_names_the_layer(digits):
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32), nn.ReLU(), nn.Linear(32, 7))
     uq = DirichletDistiller(student=HeadStudent(epochs=3), random_state=0)
     why = uq.fit(trained(model, *digits.train), digits.train, validation=digits.validation).explain(torch.rand(50, 64))
-    assert set(why.main_cause) <= set(why.parts) and "layers:1" in why.main_cause
+    assert set(why.main_cause) <= set(why.parts) and why.parts["layers:1"].mean() > 1
     np.testing.assert_array_equal(why.parts["layers"], why.parts["layers:1"])
 
 

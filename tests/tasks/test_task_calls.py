@@ -46,7 +46,7 @@ def test_abstention_meets_its_target_on_the_predictions_of_new_rows(task):
     y, known = labels_of(data).numpy(), labels_of(data).numpy() >= 0
     result = uq.calibrate_abstention(held, coverage=0.8).predict_uncertainty(data)
     real = known if result.mask is None else result.mask
-    assert result.abstains.shape == y.shape and 0.78 < mean_by_row(~result.abstains, real) < 0.82
+    assert result.abstains.shape == y.shape and 0.78 < mean_by_row(~result.abstains, known) < 0.82
     assert result.abstains[~real].all() and np.array_equal(uq.abstains(data), result.abstains)
     if task != "tokens":  # whose errors are noise that nothing predicts
         wrong = result.label != y

@@ -167,8 +167,6 @@ def test_sets_miss_the_stated_share_of_each_row(task, by_class):
 
 
 @every_task
-@every_task
-@every_task
 def test_bad_values_are_refused_and_huge_ones_flagged(task):
     p, uq = problem(task), default_for(task)
     data = p.draw(6)

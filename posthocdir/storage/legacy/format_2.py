@@ -19,6 +19,7 @@ UNSAID: dict[str, dict[str, Any]] = {
     "predictor": {"position_threshold": 0.0, "calibration": "temperature"}
     | dict.fromkeys(["position_thresholds", "row_score", "risk_model", "span_risk_model", "vector_scaling"])
     | dict.fromkeys(["implied_prior", "prior"]),
+    "flow-head": {"ranks": True},
     "update/source": {"left_out": None},
     "update/taught": {"floor": None, "held_beyond": None},
 }

@@ -11,7 +11,6 @@ from ..data.batch import Batch
 from ..data.rows import Rows
 from ..dirichlet.measures import decomposition, entropy, summarise_samples
 from ..dirichlet.simplex import dirichlet_noise, sample_log_probs
-from ..evaluation.metrics import ood_score
 from ..fitting.context import FitContext, HeldOut
 from ..fitting.perturbations import perturbed_rows
 from ..fitting.training import Schedule, mean_loss, train
@@ -26,8 +25,6 @@ PREDICTION_SAMPLES = 32
 TEACHER_SAMPLES = 8  # kept per row
 TRAINING_ROWS = 2048
 HELD_ROWS = 512
-AUROC_SLACK = 0.002  # the most that refinement may take from telling perturbed rows from held-out ones
-CAUGHT = 0.9  # a perturbed row counts as caught if the Dirichlet scores it over this share of the held-out rows
 RETREATS = 3
 NLL_SLACK = 0.01  # the most that refinement may add to the held-out NLL
 
@@ -42,12 +39,14 @@ class FlowHead(Head):
     """A Dirichlet head, refined.
 
     Means and mutual information come from fixed draws, with the Dirichlet's exact values as a control variate: each
-    is the exact value times the ratio of the estimates with and without the flow. "alpha" stays the Dirichlet's.
+    is the exact value times the ratio of the estimates with and without the flow. "alpha" stays the Dirichlet's,
+    and so does "score": the flow never sees an unfamiliar class, and ranks such rows worse.
     """
 
     base: Head
     flow: SimplexFlow
     noise: Tensor
+    ranks: bool = False  # whether "score" is the flow's mutual information too, as in files of formats 1 and 2
 
     def forward(self, seen: Activations) -> Outputs:
         return self.refine(self.base(seen))
@@ -82,7 +81,8 @@ class FlowHead(Head):
         # The flow knows nothing of the input, so it has no grounds to change a label
         same = probs.argmax(1, keepdim=True) == plain["probs"].argmax(1, keepdim=True)
         probs = torch.where(same, probs / probs.sum(1, keepdim=True), plain["probs"])
-        return {**plain, **decomposition(probs, epistemic.minimum(entropy(probs)))}
+        refined = plain | decomposition(probs, epistemic.minimum(entropy(probs)))
+        return refined if self.ranks else refined | {"score": plain["score"]}
 
 
 @torch.no_grad()
@@ -103,34 +103,21 @@ def _few(logits: Tensor) -> Tensor:
     return logits[torch.arange(rows)[:, None], draws.rand(rows, samples).argsort(1)[:, :TEACHER_SAMPLES]]
 
 
-def _column(answers: list[Outputs], name: str) -> Tensor:
-    return torch.cat([answer[name].cpu() for answer in answers])
-
-
 class _Veto:
-    """Refuses a flow that spoils the held-out NLL, as the paper does, or the detection of perturbed rows.
-
-    Many perturbed rows are as good as familiar, and they hide a loss on the rest. So those that the Dirichlet catches
-    are also judged apart.
-    """
+    """Refuses a flow that spoils the held-out NLL, as the paper does."""
 
     @torch.no_grad()
-    def __init__(self, plain: NetworkWithHead, context: FitContext, held: Rows) -> None:
-        self.familiar = [plain(batch.inputs) for batch in held]
-        self.strange = [plain(batch.inputs) for batch in perturbed_rows(held, context.network, HELD_ROWS)]
-        self.labels = held.labels if held.labelled else _column(self.familiar, "probs").argmax(1)
-        self.caught = _column(self.strange, "epistemic") > _column(self.familiar, "epistemic").quantile(CAUGHT)
-        self.nll, self.aurocs = self._quality(self.familiar, self.strange)
+    def __init__(self, plain: NetworkWithHead, held: Rows) -> None:
+        self.answers = [plain(batch.inputs) for batch in held]
+        probs = torch.cat([answer["probs"].cpu() for answer in self.answers])
+        self.labels = held.labels if held.labelled else probs.argmax(1)
+        self.allowed = self._nll(probs) + NLL_SLACK
 
-    def _quality(self, familiar: list[Outputs], strange: list[Outputs]) -> tuple[float, Tensor]:
-        nll = nn.functional.nll_loss(_column(familiar, "probs").clamp_min(1e-12).log(), self.labels)
-        inside, outside = _column(familiar, "epistemic"), _column(strange, "epistemic")
-        aurocs = [ood_score(inside, rows).auroc for rows in (outside, outside[self.caught]) if len(rows)]
-        return float(nll), torch.tensor(aurocs)
+    def _nll(self, probs: Tensor) -> float:
+        return float(nn.functional.nll_loss(probs.clamp_min(1e-12).log(), self.labels))
 
     def __call__(self, head: FlowHead) -> bool:
-        nll, aurocs = self._quality([*map(head.refine, self.familiar)], [*map(head.refine, self.strange)])
-        return nll > self.nll + NLL_SLACK or bool((aurocs < self.aurocs - AUROC_SLACK).any())
+        return self._nll(torch.cat([head.refine(answer)["probs"].cpu() for answer in self.answers])) > self.allowed
 
 
 def fit_flow(
@@ -144,7 +131,7 @@ def fit_flow(
     held = _examples(plain, teacher, context, held_rows)
     flow = SimplexFlow(network.n_classes, n_couplings)
     head = FlowHead(base=plain.head, flow=flow, noise=dirichlet_noise(PREDICTION_SAMPLES, network.n_classes)).to(device)
-    vetoes = _Veto(plain, context, held_rows) if veto else lambda _: False
+    vetoes = _Veto(plain, held_rows) if veto else lambda _: False
 
     def loss(batch: Batch) -> Tensor:
         return -flow.log_density(batch.inputs["log_probs"], batch.inputs["alpha"]).mean()

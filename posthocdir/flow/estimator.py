@@ -24,7 +24,7 @@ from ..runtime.arguments import check_count
 from ..runtime.generators import isolated, resolve_seed
 from ..runtime.precision import full_precision
 from ..teachers.fitting import check_teacher, fit_teacher, is_ready, teacher_needs
-from .flow import FlowHead, fit_flow
+from .head import FlowHead, fit_flow
 
 LEARNING_RATE = 2e-4
 D = TypeVar("D", bound="DirichletEstimator")
@@ -83,8 +83,9 @@ class DirichletEstimator(UncertaintyEstimator):
     ) -> D:
         """Bend the Dirichlet toward the teacher's samples with a normalising flow (Wang and Ji, Section 4.3).
 
-        The ``is_ood`` threshold is set again, and conformal and abstention state is cleared. If the held-out
-        likelihood does not improve, the Dirichlet is kept, with a warning.
+        The flow shapes ``probs``, the three uncertainties and `sample_probs`. ``score`` and ``is_ood`` stay the
+        Dirichlet's, and the flow's own score is the measure "epistemic". Prediction sets and abstention are cleared.
+        If the held-out likelihood does not improve, the Dirichlet is kept, with a warning.
 
         Parameters
         ----------
@@ -95,8 +96,7 @@ class DirichletEstimator(UncertaintyEstimator):
         n_couplings, steps, learning_rate
             The flow's depth, and Adam's longest run and rate.
         veto : bool
-            Whether to pass over flows that cost held-out NLL or the detection of perturbed rows. False suits a flow
-            that is wanted for `sample_probs`.
+            Whether to pass over flows that cost held-out NLL. False suits a flow that is wanted for `sample_probs`.
 
         Returns
         -------
