@@ -129,8 +129,9 @@ class Predictor(FittedModule):
                 outputs["label"] = outputs["probs"].max(1).indices
             if task.layout.has_positions:
                 outputs |= self._by_row(outputs, self.network.real(inputs, outputs["logits"]))
+            points, own = outputs.pop("points", None), outputs["score"]
             if correction is not None and seen is not None:
-                points, own = self.coordinates(seen, outputs.get("real")), outputs["score"]
+                points = self.coordinates(seen, outputs.get("real")) if points is None else points
                 outputs["score"], outputs["change"] = correction(points, own, outputs.get("causes"))
                 outputs["own_score"] = own
         # A value that is not finite must reach the score

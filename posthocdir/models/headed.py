@@ -19,7 +19,8 @@ class Head(FittedModule):
     """From a network's activations to an answer. Every caller of a head keeps to these members.
 
     The answer has "probs", "total" and "score", and may have the other fields of `Uncertainty`, with class indices as
-    "label". It may add "causes", with a column for each of `cause_names`, and "rival", which helps to tell the risk.
+    "label". It may add "causes", with a column for each of `cause_names`; "rival", which helps to tell the risk; and
+    "points", its `coordinates` of a row with one position.
     """
 
     def forward(self, seen: Activations) -> Outputs:
@@ -87,13 +88,10 @@ class PositionHead(Head):
             return self.predict(logits, dict(zip(measured, values, strict=True)), likelihood)
 
         flat = seen.in_slices(lambda some: self.measure(some, likelihood), self.positions_at_once(seen.logits.shape[1]))
-        if not layout.has_positions:
-            return self.predict(maps.logits, flat, likelihood) | (
-                {"causes": flat["causes"]} if "causes" in flat else {}
-            )
         measured = {name: layout.unflatten(values, maps.features) for name, values in flat.items()}
-        causes = {"causes": measured.pop("causes")} if "causes" in measured else {}
-        return in_tiles(predict, maps.logits, *(layout.resized(x, maps.logits) for x in measured.values())) | causes
+        passed_on = {name: measured.pop(name) for name in ("causes", "points") if name in measured}
+        resized = (layout.resized(values, maps.logits) for values in measured.values())
+        return in_tiles(predict, maps.logits, *resized) | passed_on
 
 
 class NetworkWithHead(FittedModule):

@@ -14,6 +14,7 @@ With φ the last features, and m the margin of the top logit over the mean logit
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,12 @@ SPARSE = 0.3  # a vector with this share of zeros is a bag of words or the like,
 MOST_CHANNELS = 1024  # of the last features. Past that, neighbours are summed
 
 
+class Scored(NamedTuple):
+    columns: Tensor  # one for each score, the teacher's first
+    label: Tensor  # the predicted class, as a column
+    points: Tensor  # the coordinates in which distances are measured
+
+
 class Scores(FittedModule):
     """What the training rows teach."""
 
@@ -45,13 +52,12 @@ class Scores(FittedModule):
     def names(self) -> list[str]:
         return [*NAMES, *self.layer_names]
 
-    def forward(self, seen: Activations, teacher: Tensor) -> Tensor:
-        """A column for each of `names`. `teacher` is the first."""
+    def forward(self, seen: Activations, teacher: Tensor) -> Scored:
         top, label = seen.logits.max(1, keepdim=True)
         deficit = mean_logit(seen.logits) - top
-        own, rival, channels, length = self.space((*seen.layers, seen.features), label)
-        logs = torch.cat([own, own / rival, seen.scale[:, None], length, channels], 1).clamp_min(TINY).log()
-        return torch.cat([teacher, deficit / length, deficit, logs], 1)
+        own, rival, channels, length, points = self.space.forward((*seen.layers, seen.features), label)
+        logs = torch.cat([own, own / rival, seen.scale.unsqueeze(1), length, channels], 1).clamp_min(TINY).log()
+        return Scored(torch.cat([teacher, deficit / length, deficit, logs], 1), label, points)
 
 
 def fit_scores(

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ..fitting.statistics import class_means, clusters, leading_axes, mean_square, offsets_from, whitening
+from ..runtime import draws
 from ..runtime.fitted import FittedModule
 from . import constants
 
@@ -30,54 +31,50 @@ class Depth(FittedModule):
 
 
 class Distances(NamedTuple):
-    """Squared, and shaped (rows, 1) but for `channels`."""
+    """Squared, and shaped (rows, 1) but for `channels` and `points`."""
 
     own: Tensor  # to the predicted class's nearest prototype
     rival: Tensor  # to the nearest of all other classes
     channels: Tensor  # Mahalanobis, from the predicted class's mean, with a column for each depth that has channels
     length: Tensor  # of the last features, not squared
+    points: Tensor  # the joint coordinates themselves
 
 
 class JointSpace(FittedModule):
     depths: list[Depth]
     centre: Tensor  # of all depths' values, side by side
     means: Tensor  # (classes, coordinates): those of the whitened channels, and 0 at the joint coordinates
-    prototypes: Tensor  # (joint coordinates, places × classes), times −2
-    squared_lengths: Tensor  # of the prototypes, plus `NEAREST`
+    prototypes: Tensor  # (places × classes, joint coordinates), times −2
+    squared_lengths: Tensor  # of the prototypes, plus `NEAREST`, as a column
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self.widths, sizes = ([depth.matrix.shape[axis] for depth in self.depths] for axis in (0, 1))
-        # Sums over each depth are taken as products with these, so that all depths take one operation
-        owners = torch.block_diag(*(self.centre.new_ones(1, width) for width in self.widths))
         unit = self.centre.new_tensor([depth.unit for depth in self.depths])
-        joint = torch.cat(
-            [torch.arange(size) < depth.joint for depth, size in zip(self.depths, sizes, strict=True)]
-        ).to(unit)
-        channels = torch.block_diag(*(unit.new_ones(size, 1) for size in sizes)) * (1 - joint[:, None])
-        with_channels = [
-            i for i, (depth, size) in enumerate(zip(self.depths, sizes, strict=True)) if size > depth.joint
-        ]
+        joint = torch.cat([torch.arange(depth.matrix.shape[1]) < depth.joint for depth in self.depths]).to(unit)
+        starts = [sum(sizes[:i]) + j for i, depth in enumerate(self.depths) for j in range(depth.joint)]
+        # Sums over each depth are taken as products with these, so that all depths take one operation
+        owners = torch.block_diag(*(unit.new_ones(1, width) for width in self.widths))
+        channels = torch.block_diag(*(unit.new_ones(1, size) for size in sizes)) * (1 - joint)
+        whitened = [i for i, depth in enumerate(self.depths) if sizes[i] > depth.joint]
         derived = {
             "owners": owners,
-            "squared": (owners.T * unit).contiguous(),
+            "squared": owners * unit[:, None],
             "least": 1 - unit + 1e-24,
-            "joint": torch.tensor(
-                [sum(sizes[:i]) + j for i, depth in enumerate(self.depths) for j in range(depth.joint)],
-                device=unit.device,
-            ),
-            "segments": torch.cat([joint[:, None], channels[:, with_channels]], 1),
+            "joint": torch.tensor(starts, device=unit.device),
+            "segments": torch.cat([joint[None], channels[whitened]]),
         }
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
 
     def _mapped(self, activations: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Every coordinate, and each depth's length. Centring first keeps the products from rounding badly."""
-        buffers: Any = self._buffers
+        buffers: Any = self._buffers  # which is quicker than a module's attributes
         x = torch.cat(list(activations), 1)
-        lengths = torch.addmm(buffers["least"], x * x, buffers["squared"]).sqrt()
-        parts = torch.addcdiv(buffers["centre"], x, lengths @ buffers["owners"], value=-1).split(self.widths, 1)
-        return torch.cat([part @ depth.matrix for part, depth in zip(parts, self.depths, strict=True)], 1), lengths
+        lengths = F.linear(x * x, buffers["squared"], buffers["least"]).sqrt()
+        centred = torch.addcdiv(buffers["centre"], x, lengths.mm(buffers["owners"]), value=-1)
+        parts = zip(centred.split_with_sizes(self.widths, 1), self.depths, strict=True)
+        return torch.cat([part.mm(depth.matrix) for part, depth in parts], 1), lengths
 
     def coordinates(self, activations: Sequence[Tensor]) -> Tensor:
         return self._mapped(activations)[0].index_select(1, self.get_buffer("joint"))
@@ -85,14 +82,15 @@ class JointSpace(FittedModule):
     def forward(self, activations: Sequence[Tensor], label: Tensor) -> Distances:
         """`label` is each row's predicted class, as a column."""
         buffers: Any = self._buffers
-        mapped, lengths = self._mapped(activations)
-        squares = (mapped - buffers["means"].index_select(0, label[:, 0])).square() @ buffers["segments"]
-        apart = torch.addmm(buffers["squared_lengths"], mapped.index_select(1, buffers["joint"]), buffers["prototypes"])
-        if apart.shape[1] > len(buffers["means"]):
-            apart = apart.unflatten(1, (-1, len(buffers["means"]))).amin(1)
+        (mapped, lengths), classes = self._mapped(activations), buffers["means"].shape[0]
+        squares = F.linear((mapped - buffers["means"].index_select(0, label.view(-1))).square(), buffers["segments"])
+        points = mapped.index_select(1, buffers["joint"])
+        apart = torch.addmm(buffers["squared_lengths"], buffers["prototypes"], points.t())  # rows last, for speed
+        apart = (apart.view(-1, classes, apart.shape[1]).amin(0) if apart.shape[0] > classes else apart).t()
         nearest = torch.cat([apart.gather(1, label), apart.scatter(1, label, EMPTY).amin(1, keepdim=True)], 1)
-        own, rival = (nearest + squares[:, :1]).split(1, 1)
-        return Distances(own, rival, squares[:, 1:], lengths[:, -1:])
+        squared_length, channels = squares.split_with_sizes([1, squares.shape[1] - 1], 1)
+        own, rival = (nearest + squared_length).split_with_sizes([1, 1], 1)
+        return Distances(own, rival, channels, lengths[:, -1:], points)
 
 
 class Layer(NamedTuple):
@@ -138,8 +136,8 @@ def fit_space(layers: Sequence[Layer], y: Tensor, class_weights: Tensor, prototy
         means=torch.cat(
             [F.pad(own[:, depth.joint :], (depth.joint, 0)) for depth, own in zip(depths, means, strict=True)], 1
         ),
-        prototypes=-2 * places.nan_to_num(0).T,
-        squared_lengths=places.square().sum(1).nan_to_num(EMPTY) + constants.NEAREST,
+        prototypes=-2 * places.nan_to_num(0),
+        squared_lengths=places.square().sum(1, keepdim=True).nan_to_num(EMPTY) + constants.NEAREST,
     )
 
 
@@ -169,12 +167,19 @@ def _mean_estimator(class_weights: Tensor, y: Tensor) -> Callable[[Tensor, bool]
 
 
 def _whitener(x: Tensor, means: Tensor, y: Tensor, cells: int) -> Tensor:
-    """From a depth's values to its channels' sums, whitened by their covariance within classes (Lee et al., 2018)."""
+    """From a depth's values to its channels' sums, whitened by their covariance within classes (Lee et al., 2018).
+
+    Random directions keep a whitened length nearly as it is (Johnson and Lindenstrauss, 1984), for far less work.
+    """
     width = x.shape[1] // cells
     x, means = (values[:, : width * cells].unflatten(1, (width, cells)).sum(2) for values in (x, means))
     offsets = offsets_from(means, y, x)
     floor = constants.RIDGE * (1 + 10 * width / len(x)) * mean_square(offsets)
-    return whitening((offsets.T @ offsets).double() / len(x), max(floor, 1e-10))[0].float().repeat_interleave(cells, 0)
+    matrix = whitening((offsets.T @ offsets).double() / len(x), max(floor, 1e-10))[0].float()
+    if width > constants.DIRECTIONS:
+        directions = torch.linalg.qr(draws.randn(width, constants.DIRECTIONS)).Q
+        matrix = matrix @ directions * (width / constants.DIRECTIONS) ** 0.5
+    return matrix.repeat_interleave(cells, 0)
 
 
 def _skill(points: Tensor, y: Tensor) -> float:

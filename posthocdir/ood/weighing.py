@@ -28,16 +28,17 @@ class WeightedSum(FittedModule):
     def standardised(self, scores: Tensor) -> Tensor:
         return torch.addmm(self.offsets, scores, self.scales)
 
-    def forward(self, z: Tensor, logits: Tensor) -> Tensor:
-        total = z.maximum(self.floors) @ self.weights
-        return total if self.relief is None else total - self.relief.index_select(0, logits.argmax(1))
+    def forward(self, z: Tensor, label: Tensor) -> Tensor:
+        """`label` is the predicted class, as a column."""
+        total = z.maximum(self.floors).mm(self.weights)
+        return total if self.relief is None else total - self.relief.gather(0, label)
 
-    def parts(self, z: Tensor, logits: Tensor) -> dict[str, Tensor]:
+    def parts(self, z: Tensor, label: Tensor) -> dict[str, Tensor]:
         """The terms of the sum, by name. The inner layers' goes to the one that is farthest out."""
         terms = dict(zip(self.names, (z.maximum(self.floors) * self.weights[:, 0]).unbind(1), strict=True))
         parts = {name: terms[name] for name in NAMES if name != "rival_class"}
         if self.relief is not None:
-            parts["prototypes"] = parts["prototypes"] - self.relief[logits.argmax(1), 0]
+            parts["prototypes"] = parts["prototypes"] - self.relief.gather(0, label)[:, 0]
         inner = slice(len(NAMES), -1)
         farthest = z[:, inner].argmax(1)
         return parts | {name: terms["layers"] * (farthest == i) for i, name in enumerate(self.names[inner])}

@@ -13,8 +13,11 @@ PIECE_VALUES = 2**17
 def in_tiles(work: Callable[..., dict[str, Tensor]], *maps: Tensor) -> dict[str, Tensor]:
     """``work(*maps)``, for maps shaped (rows, channels, *positions) and work that treats each position alone."""
     rows, channels, *grid = maps[0].shape
-    if torch.compiler.is_compiling() or not maps[0].is_cpu or maps[0].numel() <= PIECE_VALUES or len(grid) < 2:
+    if torch.compiler.is_compiling() or maps[0].numel() <= PIECE_VALUES or not maps[0].is_cpu:
         return work(*maps)
+    if len(grid) < 2:
+        size = max(PIECE_VALUES // 2 // maps[0][0].numel(), 1)
+        return in_slices(lambda some: work(*(x if some is None else x[some] for x in maps)), rows, size)
     lines = -(-grid[0] // -(-maps[0][0].numel() // PIECE_VALUES))
     step = max(PIECE_VALUES // maps[0][0].numel(), 1)
     whole: dict[str, Tensor] = {}

@@ -45,7 +45,8 @@ def _matmul_backends() -> tuple[Any, ...]:
 
 def _lowered() -> bool:
     """Whether a backend may round float32 products to TF32 or bfloat16."""
-    return any(backend.fp32_precision not in ("none", "ieee") for backend in _matmul_backends())
+    cuda, mkldnn = _matmul_backends()
+    return not {cuda.fp32_precision, mkldnn.fp32_precision} <= {"none", "ieee"}
 
 
 @contextmanager

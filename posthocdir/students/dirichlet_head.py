@@ -19,7 +19,7 @@ from ..fitting.temperature import label_scaling, softmax_temperature
 from ..models.activations import Activations
 from ..models.headed import Outputs, PositionHead
 from ..ood import constants
-from ..ood.scores import NAMES, Scores, fit_scores
+from ..ood.scores import NAMES, Scored, Scores, fit_scores
 from ..ood.weighing import WeightedSum, fit_sum
 from ..runtime.generators import draw_seed, isolated
 from ..tasks.labels import UNLABELLED
@@ -52,29 +52,31 @@ class DirichletHead(PositionHead):
     in_doubt: float = constants.IN_DOUBT
     max_log_evidence: float = constants.MAX_LOG_EVIDENCE
 
-    def raw_scores(self, seen: Activations) -> Tensor:
-        """A column for each of `cause_names`, the teacher's first."""
+    def scored(self, seen: Activations) -> Scored:
         student, scores = self.student, self.scores
         if isinstance(student, InformationNetwork):
             teacher = student.output(seen)
         else:
             teacher = log_information(student(seen), seen.logits.softmax(1))
-        return teacher if scores is None else scores(seen, teacher)
+        if scores is None:
+            return Scored(teacher, seen.logits.argmax(1, keepdim=True), seen.features)
+        return scores.forward(seen, teacher)
 
-    def _summed(self, raw: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _summed(self, raw: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         """The standardised scores, and their sum."""
         if (weighing := self.weighing) is None:
             return raw, raw[:, :1]
-        return (z := weighing.standardised(raw)), weighing(z, logits)
+        return (z := weighing.standardised(raw)), weighing.forward(z, label)
 
     def measure(self, seen: Activations, likelihood: Categorical) -> Outputs:
-        z, total = self._summed(self.raw_scores(seen), seen.logits)
-        if (scores := self.scores) is None or self.weighing is None:
-            return {"sum": total, "causes": z}
-        found = {"sum": total, "causes": z[:, : len(scores.names)]} | (
-            {} if likelihood.independent else {"rival": z[:, RIVAL]}
-        )
-        return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive(z)}
+        raw, label, points = self.scored(seen)
+        z, total = self._summed(raw, label)
+        found = {"sum": total, "causes": z[:, : raw.shape[1]]}
+        if self.single:
+            found |= {"label": label.view(-1), "points": points}
+        if raw.shape[1] > RIVAL and not likelihood.independent:
+            found["rival"] = z[:, RIVAL]
+        return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive.forward(z)}
 
     def _plain_evidence(self, total: Tensor) -> Tensor:
         """The e of a plain position. Under the knee it falls slowly, so that the prior hardly flattens the mean."""
@@ -101,11 +103,12 @@ class DirichletHead(PositionHead):
         probs, total = self._probs(logits, measured, likelihood), measured["sum"]
         evidence = self._evidence(total[:, :, None] if likelihood.independent else total, probs)
         outputs = summarise((evidence * probs).add_(self.prior / probs.shape[1]), has_prior=True)
-        outputs |= {"label": likelihood.label(logits)} | ({} if self.single else {"score": total[:, 0]})
-        return outputs | ({"rival": measured["rival"]} if "rival" in measured else {})
+        if not self.single:
+            outputs |= {"label": likelihood.label(logits), "score": total[:, 0]}
+        return outputs | {name: measured[name] for name in ("label", "rival") if name in measured}
 
     def positions_at_once(self, outputs: int) -> int:
-        return MEASURED_VALUES // max(0 if self.scores is None else len(self.scores.space.squared_lengths), 128) + 256
+        return MEASURED_VALUES // max(constants.RECIPES[None].prototypes, outputs) + 256
 
     @property
     def cause_names(self) -> list[str]:
@@ -116,8 +119,9 @@ class DirichletHead(PositionHead):
 
     def explain(self, seen: Activations) -> Outputs:
         """The log evidence that each score takes. With what is given back, they add up to `level` − ln e."""
-        z, total = self._summed(self.raw_scores(seen), seen.logits)
-        terms = {"teacher": total[:, 0]} if self.weighing is None else self.weighing.parts(z, seen.logits)
+        raw, label, _ = self.scored(seen)
+        z, total = self._summed(raw, label)
+        terms = {"teacher": total[:, 0]} if self.weighing is None else self.weighing.parts(z, label)
         parts = {name: self.gain * term for name, term in terms.items()}
         if not self.single:
             return parts
@@ -175,7 +179,7 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
         found = torch.empty(len(own_folds), len(head.cause_names))
         for fold, fitted in enumerate(heads):
             for some in (own_folds == fold).nonzero()[:, 0].split(2048):
-                found[some] = fitted.raw_scores(rows.take(some)) if len(some) else found[:0]
+                found[some] = fitted.scored(rows.take(some)).columns if len(some) else found[:0]
         return found
 
     held, moved = raw_scores(seen, folds), None if copies is None else raw_scores(copies.seen, folds[copies.source])
@@ -187,11 +191,11 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
         # The median position gets the teacher's median mutual information, and about its spread
         gain = float(held[:, 0].std(correction=0).clamp(*constants.GAINS))
         median = min(math.log(head.plain) - float(held[:, 0].median()), constants.MAX_MEDIAN_LOG_EVIDENCE)
-        level = median + gain * float(weighing(weighing.standardised(held), logits).median())
+        level = median + gain * float(weighing(weighing.standardised(held), logits.argmax(1, keepdim=True)).median())
         head = head.replaced(weighing=weighing, gain=gain, level=level)
 
     def examples(rows: Tensor, raw: Tensor, y: Tensor) -> Examples:
-        z, total = head._summed(raw, rows)
+        z, total = head._summed(raw, rows.argmax(1, keepdim=True))
         evidence = head._evidence(total, (rows / head.temperature).softmax(1))[:, 0]
         columns = rows / head.temperature, z, y, head.prior / (evidence + head.prior)
         return Examples(*(column[y != UNLABELLED] for column in columns))

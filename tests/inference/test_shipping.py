@@ -196,7 +196,7 @@ def test_the_file_is_json_and_tensors_with_no_training_row(build, rows, path):
     # Nor may a row be there in the coordinates of the prototypes and class means
     seen, space = uq.predictor_.network({"0": x}), uq.predictor_.head.scores.space
     points = space.coordinates((*seen.layers, seen.features))
-    assert torch.cdist(points.double(), space.prototypes.T.double() / -2).min() > 1e-3
+    assert torch.cdist(points.double(), space.prototypes.double() / -2).min() > 1e-3
     for matrix in [m for tensor in tensors if tensor.ndim for m in (tensor, tensor.transpose(0, -1))]:
         for view in (x, F.normalize(x), seen.features):
             if matrix.shape[-1] == view.shape[1]:

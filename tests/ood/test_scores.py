@@ -19,7 +19,7 @@ from posthocdir.ood.space import _mean_estimator
 def rows(default, digits):
     x = torch.cat([digits.unseen[:40], 20 * digits.unseen[:10]])
     seen, head = default.predictor_.network({"0": x}), default.predictor_.head
-    return x, seen, dict(zip(head.cause_names, head.raw_scores(seen).double().T, strict=True))
+    return x, seen, dict(zip(head.cause_names, head.scored(seen).columns.double().T, strict=True))
 
 
 def test_the_prototype_scores_are_distances_in_the_joint_space(default, rows):
@@ -29,9 +29,9 @@ def test_the_prototype_scores_are_distances_in_the_joint_space(default, rows):
     joint = torch.cat(
         [(c - x) @ d.matrix[:, : d.joint].double() for x, c, d in zip(depths, centres, space.depths, strict=True)], 1
     )
-    (filled,) = (space.squared_lengths < 1e9).nonzero().T
+    (filled,) = (space.squared_lengths[:, 0] < 1e9).nonzero().T
     squares, mine = (
-        torch.cdist(joint, space.prototypes.T[filled].double() / -2) ** 2,
+        torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2,
         filled % 7 == seen.logits.argmax(1)[:, None],
     )
     own, rival = (squares.masked_fill(~mask, torch.inf).amin(1).log() for mask in (mine, ~mine))
@@ -61,7 +61,7 @@ def test_the_logit_scores_ignore_a_shift_of_all_logits(rows):
 
 def test_each_part_of_an_explanation_is_its_own_scores_term(default, rows, digits):
     (x, _, scores), head = rows, default.predictor_.head
-    held = head.raw_scores(default.predictor_.network({"0": digits.validation[0]})).double()
+    held = head.scored(default.predictor_.network({"0": digits.validation[0]})).columns.double()
     held, parts = dict(zip(head.cause_names, held.T, strict=True)), default.explain(x).parts
     weights = dict(zip(head.weighing.names, head.gain * head.weighing.weights[:, 0], strict=True))
 
@@ -100,7 +100,7 @@ def test_a_class_with_no_row_leans_on_the_last_layer():
     uq = fit(model, tuple(part[train[1] >= 4] for part in train), validation)
     absent = x[y < 4]
     space, seen = uq.predictor_.head.scores.space, uq.predictor_.network({"0": absent})
-    points, own = space.coordinates((*seen.layers, seen.features)), space.prototypes.T[y[y < 4]] / -2
+    points, own = space.coordinates((*seen.layers, seen.features)), space.prototypes[y[y < 4]] / -2
     assert (points - own).square().sum() < 0.7 * points.square().sum()  # the overall mean is 0
     assert uq.predict_uncertainty(absent).is_ood.mean() < 0.15
 

@@ -1,7 +1,5 @@
 """torch's two interfaces for TF32, in each way that users set them."""
 
-import copy
-
 import pytest
 import torch
 from torch import backends
@@ -55,9 +53,9 @@ def test_an_inherited_setting_stays_inherited():
     assert readings() == EXACT
 
 
-def test_a_head_multiplies_in_full_precision_whatever_the_user_allows(default, digits):
-    uq, seen = copy.deepcopy(default), []
-    uq.predictor_.head.scores.register_forward_pre_hook(lambda *_: seen.append(readings()))
+def test_a_head_multiplies_in_full_precision_whatever_the_user_allows(default, digits, monkeypatch):
+    uq, seen, scored = default, [], default.predictor_.head.scored
+    monkeypatch.setattr(type(uq.predictor_.head), "scored", lambda _, rows: seen.append(readings()) or scored(rows))
     SWITCHES["medium"]()
     uq.predict(digits.unseen[:20])
     assert seen == [EXACT] and readings() == ["tf32", "bf16", True, "medium"]
