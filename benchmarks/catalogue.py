@@ -152,8 +152,9 @@ SIMPLE: dict[str, Setup] = {
     "Entropy": COMPARED["Softmax"],
     "5th-nearest cosine": lambda b: methods.KNN(k=5),
     "Mahalanobis distance": lambda b: methods.Mahalanobis(normalize=False, ridge=1e-3),
+    "Mahalanobis++": lambda b: methods.Mahalanobis(),
 }
-DETECTORS = ("KNN", "ViM", "Mahalanobis", "RMD", "GMM", "EnergyBased")
+DETECTORS = ("KNN", "ViM", "Mahalanobis", "RMD", "GMM", "EnergyBased", "SCALE", "NCI", "NNGuide")
 PEERS: dict[str, Setup] = {
     "laplace-torch, entropy": lambda b: LaplaceTorch("entropy"),
     "laplace-torch, mutual information": lambda b: LaplaceTorch("information"),

@@ -30,7 +30,7 @@ from .store import RESULTS, Store
 
 TASK = "Fashion-MNIST"
 CURVE_ROWS = 3000  # of each set. The final figures have all the rows
-TEACHERS = ("Softmax", "Laplace", "Ensemble")
+TEACHERS = ("Softmax", "Laplace", "Ensemble", "Default")
 STUDENTS = {  # the teacher and the start
     "Dir-ESB, random start": ("Ensemble", "random"),
     "Dir-LA, trained start": ("Laplace", "model"),

@@ -14,6 +14,7 @@ import numpy as np
 from .store import Cell
 
 PERCENTAGES = ("accuracy", "auroc", "auroc_margin", "aupr", "fpr95", "auprc_correct", "auprc_wrong")
+PERCENTAGES += ("error_auroc", "top_error_auroc")
 
 
 class Place(NamedTuple):

@@ -30,12 +30,14 @@ def _auroc(familiar: np.ndarray, other: np.ndarray) -> float:
 
 def _calibration(answer: Any, data: Any) -> dict[str, float | None]:
     y = labels_of(data).numpy()
-    correct = answer.label == y
+    correct, doubt = answer.label == y, np.sort(answer.probs, 1)[:, :-1].sum(1)  # one minus the top probability
     return {
         "accuracy": float(correct.mean()),
         "nll": ev.nll(answer.probs, y),
         "ece": ev.expected_calibration_error(answer.probs, y),
         "entropy": ev.mean_entropy(answer.probs),
+        "error_auroc": _auroc(answer.risk[correct], answer.risk[~correct]) if 0 < correct.mean() < 1 else None,
+        "top_error_auroc": _auroc(doubt[correct], doubt[~correct]) if 0 < correct.mean() < 1 else None,
         "alc": _if_defined(ev.alc, answer.total, correct),
         "auprc_correct": _if_defined(ev.error_auprc, answer.total, correct, positive="correct"),
         "auprc_wrong": _if_defined(ev.error_auprc, answer.total, correct),

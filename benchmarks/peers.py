@@ -20,6 +20,7 @@ class Answer(NamedTuple):
     probs: np.ndarray
     total: np.ndarray
     score: np.ndarray
+    risk: np.ndarray
 
 
 def _entropy(probs: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ def _entropy(probs: Tensor) -> Tensor:
 
 
 def _answer(probs: Tensor, score: Tensor) -> Answer:
-    return Answer(*(values.numpy(force=True) for values in (probs.argmax(1), probs, _entropy(probs), score)))
+    fields = probs.argmax(1), probs, _entropy(probs), score, probs.sort(1).values[:, :-1].sum(1)
+    return Answer(*(values.numpy(force=True) for values in fields))
 
 
 def _inputs(data: Tensor | Labelled) -> Tensor:
@@ -68,7 +70,11 @@ class LaplaceTorch:
 
 @dataclass
 class PytorchOod:
-    """The detector of that name with its defaults. ViM has no default subspace, and keeps half the features."""
+    """The detector of that name, with its defaults except where its authors advise otherwise.
+
+    Neighbours are as many as a hundredth of a class's rows, the ratio of Sun et al. on CIFAR-10. ViM has no default
+    subspace, and keeps half the features. SCALE takes its authors' percentile.
+    """
 
     name: str
 
@@ -76,16 +82,25 @@ class PytorchOod:
         from pytorch_ood import detector
 
         self.head = head = model[0]
-        vim = {"d": head.in_features // 2, "w": head.weight.detach(), "b": head.bias.detach()}
-        self.detector = getattr(detector, self.name)(None, **(vim if self.name == "ViM" else {}))
+        k = max(len(data[1]) // head.out_features // 100, 1)
+        settings = {
+            "KNN": {"k": k},
+            "ViM": {"d": head.in_features // 2, "w": head.weight.detach(), "b": head.bias.detach()},
+            "SCALE": {"head": nn.Sequential(nn.Flatten(), head), "percentile": 0.85},
+            "NCI": {"head": head},
+            "NNGuide": {"head": head, "k": k},
+        }
+        self.detector = getattr(detector, self.name)(None, **settings.get(self.name, {}))
         if hasattr(self.detector, "fit_features"):
-            self.detector.fit_features(*data)
+            self.detector.fit_features(data[0], data[1].unique(return_inverse=True)[1])  # it wants every class present
         return self
 
     @torch.no_grad()
     def predict_uncertainty(self, data: Tensor | Labelled) -> Answer:
         x = _inputs(data)
         logits = self.head(x)
+        if self.name == "SCALE":
+            return _answer(logits.softmax(1), self.detector.predict_feature_maps(x[:, :, None, None]))
         if hasattr(self.detector, "predict_features"):
             return _answer(logits.softmax(1), self.detector.predict_features(x))
         return _answer(logits.softmax(1), self.detector.predict_logits(logits))

@@ -115,7 +115,7 @@ def test_the_papers_recipe_runs(folder):
     assert next(bench.task.model.parameters()).shape[0] == 32
     assert bench.fitted("PriorNet").from_scratch
     assert bench.fitted("Dir-SGLD").teacher_.burn_in == 2
-    assert bench.fitted("Dir-SGLD").student.link == "plain_exp"
+    assert bench.fitted("Dir-SGLD").student.link == "exp"
     laplace = catalogue.METHODS["Laplace"](bench)
     assert (laplace.curvature, laplace.max_rows) == ("full", 20_000)
     colour = GENERALISATION["PatchCamelyon"](folder, replace(recipe, training_rows=10, colour_epochs=4), 0)
@@ -192,10 +192,10 @@ def test_a_grid_shows_mean_spread_best_and_paper(tmp_path):
 
 def test_the_best_simple_score_is_chosen_at_each_seed(tmp_path):
     store = Store(tmp_path / "unseen.json", TINY)
-    for seed, values in enumerate([(0.9, 0.5, 0.5, 0.8), (0.5, 0.7, 0.5, 0.8), (1.0, 1.0, 1.0)]):
+    for seed, values in enumerate([(0.9, 0.5, 0.5, 0.6, 0.8), (0.5, 0.7, 0.5, 0.6, 0.8), (1.0, 1.0, 1.0)]):
         for method, auroc in zip([*catalogue.SIMPLE, "Default"], values, strict=False):
             store.add("Digits, MLP", method, seed, {"ood": {"unseen classes": {"auroc": auroc}}}, None)
-    assert unseen_scores(tmp_path, (0, 1, 2))["Digits, MLP"] == pytest.approx([70, 60, 50, 80, 80])
+    assert unseen_scores(tmp_path, (0, 1, 2))["Digits, MLP"] == pytest.approx([70, 60, 50, 60, 80, 80])
 
 
 def test_every_published_figure_has_a_cell_to_stand_beside():
