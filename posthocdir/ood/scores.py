@@ -78,11 +78,12 @@ def fit_scores(
             layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
     names = [LAYER + reading.name for reading in readings if reading.name != INPUT]
     layers.append(Layer(seen.features, 0 if names else -(-seen.features.shape[1] // MOST_CHANNELS)))
+    longest *= 1 if any(layer.is_table for layer in layers) else constants.LONGEST_INPUT  # which may vary in size
     largest = max(float(seen.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
     return Scores(
         space=fit_space(layers, y, class_weights, prototypes),
         layer_names=names or ["features"],
-        limits={"input_scale": math.log(constants.LONGEST_INPUT * longest), "feature_scale": math.log(largest)},
+        limits={"input_scale": math.log(longest), "feature_scale": math.log(largest)},
         class_counts=class_counts.float(),
     )
 

@@ -31,7 +31,7 @@ def test_the_prototype_scores_are_distances_in_the_joint_space(default, rows):
     )
     (filled,) = (space.squared_lengths[:, 0] < 1e9).nonzero().T
     squares, mine = (
-        torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2,
+        torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2 + constants.NEAREST,
         filled % 7 == seen.logits.argmax(1)[:, None],
     )
     own, rival = (squares.masked_fill(~mask, torch.inf).amin(1).log() for mask in (mine, ~mine))

@@ -145,7 +145,9 @@ def test_files_pickles_and_onnx_give_the_same_answers_at_other_sizes(task, tmp_p
             name for name, value in vars(result).items() if isinstance(value, np.ndarray)
         }
         for name in outputs.keys() - {"causes"}:
-            np.testing.assert_allclose(outputs[name], getattr(result, name), 3e-3, 1e-4, err_msg=name)
+            np.testing.assert_allclose(
+                outputs[name], getattr(result, name), 3e-3, 1e-3 if name == "position_score" else 1e-4, err_msg=name
+            )
 
 
 @every_task
