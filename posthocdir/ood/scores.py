@@ -9,7 +9,8 @@ With φ the last features, and m the margin of the top logit over the mean logit
 - "rival_class": ln (d² / r²), for the distance r to the nearest of another class. It tells errors, and is not summed.
 - "input_scale": ln ‖x‖, since a leading normalisation hides the size of an input x from every layer.
 - "feature_scale": ln ‖φ‖. Far from its data a network's features and logits grow without bound (Hein et al., 2019).
-- "layers:<name>": the logarithm of an inner layer's squared Mahalanobis distance. With none it is that of "features".
+- "layers:<name>": the logarithm of an inner layer's squared Mahalanobis distance. A table's columns count as a layer.
+- "features": the same for φ, only where there is no inner layer.
 """
 
 import math
@@ -73,16 +74,18 @@ def fit_scores(
     seen, y, layers = seen.take(rows), y[rows], []
     for x, reading in zip(seen.layers, readings, strict=True):
         if reading.name == INPUT:
-            layers.append(Layer(x, 0, True, reading.style == "flat" and bool((x == 0).float().mean() < SPARSE)))
+            table = reading.style == "flat" and bool((x == 0).float().mean() < SPARSE)
+            layers.append(Layer(x, int(table), True, table))
         else:
             layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
-    names = [LAYER + reading.name for reading in readings if reading.name != INPUT]
-    layers.append(Layer(seen.features, 0 if names else -(-seen.features.shape[1] // MOST_CHANNELS)))
+    names = [LAYER + reading.name for reading, layer in zip(readings, layers, strict=True) if layer.cells]
+    inner = any(not layer.is_input for layer in layers)
+    layers.append(Layer(seen.features, 0 if inner else -(-seen.features.shape[1] // MOST_CHANNELS)))
     longest *= 1 if any(layer.is_table for layer in layers) else constants.LONGEST_INPUT  # which may vary in size
     largest = max(float(seen.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
     return Scores(
         space=fit_space(layers, y, class_weights, prototypes),
-        layer_names=names or ["features"],
+        layer_names=names + ["features"] * (not inner),
         limits={"input_scale": math.log(longest), "feature_scale": math.log(largest)},
         class_counts=class_counts.float(),
     )
