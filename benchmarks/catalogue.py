@@ -161,4 +161,5 @@ PEERS: dict[str, Setup] = {
     **{f"pytorch-ood {name}": lambda b, name=name: PytorchOod(name) for name in DETECTORS},
 }
 ON_FEATURES = SIMPLE | PEERS
-METHODS = COMPARED | VARIANTS | SETTINGS | CHAINS | WEAK | SINGLE_PASS | PARTS | COSTS | ON_FEATURES
+VECTOR: dict[str, Setup] = {"Default, vector scaling": lambda b: DirichletDistiller(calibration="vector")}
+METHODS = VECTOR | COMPARED | VARIANTS | SETTINGS | CHAINS | WEAK | SINGLE_PASS | PARTS | COSTS | ON_FEATURES

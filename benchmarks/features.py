@@ -23,6 +23,12 @@ def _calls(data: Any) -> Iterator[tuple[tuple[Tensor, ...], dict[str, Tensor]]]:
 
 
 def count_rows(data: Any) -> int:
+    if (
+        data is None
+        or isinstance(texts := data[0] if isinstance(data, tuple) else data, list)
+        and isinstance(texts[0], str)
+    ):
+        return 0 if data is None else len(texts)
     return sum(len(next(iter([*args, *keywords.values()]))) for args, keywords in _calls(data))
 
 

@@ -7,6 +7,7 @@ from . import catalogue
 from .catalogue import CHAINS, COMPARED, DEFAULT, PARTS, PEERS, SETTINGS, SIMPLE, SINGLE_PASS, VARIANTS, WEAK
 from .data import Folder, Task
 from .imagenet_tasks import IMAGENET, imagenet_task
+from .label_words import LABEL_WORDS, label_words_task
 from .paper_tasks import GENERALISATION, OOD, full_task, ood_task, shift_task
 from .pretrained_tasks import PRETRAINED
 from .published_networks import NETWORKS, published_task
@@ -52,6 +53,11 @@ TABLES = {
     "pretrained": Table(
         lambda name, folder, recipe, seed: PRETRAINED[name](folder),
         dict.fromkeys(PRETRAINED, [*SIMPLE, *PEERS, DEFAULT]),
+        seeds=(0,),
+    ),
+    "label-words": Table(
+        lambda name, folder, recipe, seed: label_words_task(name, folder),
+        dict.fromkeys(LABEL_WORDS, ["Softmax", DEFAULT, "Default, vector scaling"]),
         seeds=(0,),
     ),
     "unseen": Table(

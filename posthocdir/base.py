@@ -481,7 +481,7 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         DataFrame
             A row for each entity: its "row" in `x`; its "start" and its exclusive "end", in characters for strings and
             in tokens otherwise; its type as "label"; the "risk" that it is not exactly right; "is_ood" if any of its
-            words is flagged; and "abstains" if any is declined.
+            words is flagged; and "abstains" if any is declined, or the word after it.
         """
         return span_frame(predictor_of(self), read_batches(self, x))
 

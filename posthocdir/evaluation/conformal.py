@@ -194,7 +194,7 @@ def _too_few_rows(
         f"of at most {math.floor(1000 * most / (most + 1)) / 1000}" if miss is None else "or confidence that is lower"
     )
     return ValueError(
-        f"{asked} needs at least {max(needed, most + 1)} held-out rows{within}, or groups, and there are {most}. Pass "
+        f"{asked} needs at least {max(needed, most + 1)} held-out rows or groups{within}, and there are {most}. Pass "
         f"more rows, or a coverage {reach}."
     )
 

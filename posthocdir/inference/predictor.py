@@ -346,7 +346,9 @@ def _with_probs(outputs: Outputs, probs: Tensor) -> Outputs:
     if "epistemic" in outputs:
         epistemic = outputs["epistemic"].minimum(found["total"])
         found |= {"epistemic": epistemic, "aleatoric": found["total"] - epistemic}
-    return found | ({"alpha": outputs["alpha"] * (probs / outputs["probs"].clamp_min(1e-37))} if "alpha" in outputs else {})
+    return found | (
+        {"alpha": outputs["alpha"] * (probs / outputs["probs"].clamp_min(1e-37))} if "alpha" in outputs else {}
+    )
 
 
 def _row_sums(x: Tensor) -> Tensor:

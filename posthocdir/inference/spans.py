@@ -86,8 +86,9 @@ def spans(
 ) -> Arrays:
     """The predicted entities of one batch. With labels, also whether each is "right", and "judged" by any label.
 
-    A word has the tag of its first piece, where the words are known, or `on_labels` of its labelled one. A span has the
-    highest of its words' risks, which is then calibrated, and of any other `values`. It is declined if any word is.
+    A word has the tag of its first piece, where the words are known, or `on_labels` of its labelled one. A span rests
+    on its own words and on the one that ends it. It has the highest of their risks, which is then calibrated, and of
+    any other `values`, and it is declined if any of them is.
     """
     scheme, (rows, length) = _scheme(predictor.classes), outputs["label"].shape
     assert scheme is not None
@@ -104,14 +105,15 @@ def spans(
     row, first, last, inside = found["row"], found.pop("first"), found.pop("last"), owner >= 0
     starts = np.searchsorted(owner[inside], np.arange(len(row)))
 
+    edges = _edges(counted, row, first, last, ~scheme.begins[outputs["label"][row, first]])
+
     def highest(x: np.ndarray) -> np.ndarray:
         return np.maximum.reduceat(x[inside], starts) if len(row) else x[inside]
 
-    named = {"risk": "risk", "is_ood": "position_is_ood", "abstains": "abstains"}
-    found |= {
-        name: highest(outputs[key]) if key in outputs else np.zeros(len(row), bool) for name, key in named.items()
-    }
-    found |= {name: highest(x) for name, x in (values or {}).items()} | {"tag": outputs["label"][row, first]}
+    unflagged = np.zeros((rows, length), bool)
+    by_word = {"risk": outputs["risk"], "abstains": outputs.get("abstains", unflagged)} | (values or {})
+    found |= {name: np.maximum(highest(x), x[row, edges].max(0)) for name, x in by_word.items()}
+    found |= {"is_ood": highest(outputs.get("position_is_ood", unflagged)), "tag": outputs["label"][row, first]}
     if predictor.span_risk_model is not None and "is_ood" in outputs:
         found["risk"] = predictor.span_risk_model(torch.tensor(found["risk"]), None).numpy()
     if "y" in outputs:
@@ -128,6 +130,16 @@ def spans(
         batch.items[r][i : i + 1].isspace() for r, i in zip(row, start, strict=True)
     ]  # some tokens begin with one
     return found | {"start": start + np.array(spaces, int), "end": end}
+
+
+def _edges(counted: np.ndarray, row: np.ndarray, first: np.ndarray, last: np.ndarray, open_: np.ndarray) -> np.ndarray:
+    """The word after each span, and the word before each that is `open_` at its start. Where none is, its own."""
+    rows, positions = counted.nonzero()
+    rank, found = counted.cumsum().reshape(counted.shape) - 1, []
+    for own, step in ((last, 1), (first, -open_.astype(int))):
+        other = (rank[row, own] + step).clip(0, len(rows) - 1)
+        found.append(np.where(rows[other] == row, positions[other], own))
+    return np.stack(found)
 
 
 def _judged(truth: Arrays, labelled: np.ndarray, found: Arrays, first: np.ndarray, last: np.ndarray) -> Arrays:

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ..data.batch import Batch, Whole, check_logits
+from ..data.batch import Batch, Whole, check_logits, has_gaps
 from ..data.batches import MisreadError
 from ..data.signature import LABEL_KEYS, Signature
 from ..data.values import node_counts, row_count, tensors_in
@@ -69,10 +69,23 @@ def check_eval_mode(model: nn.Module) -> None:
             )
 
 
+def check_no_generator(model: nn.Module, task: str | None) -> None:
+    """A language model scores every word of its vocabulary, unless the user has chosen some."""
+    seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if getattr(model, "can_generate", bool)() and task is None:
+        tagger = "" if seq2seq else " To judge each next token instead, pass task='tokens'."
+        raise ValueError(
+            f"A {type(model).__name__} predicts words, and has no classes yet. Wrap it as LabelWords(model, tokenizer, "
+            f"template, labels), and pass strings.{tagger}"
+        )
+
+
 def check_values(probe: Probe) -> None:
-    """Where the probe's logits are not finite, find the rows to blame."""
+    """Where the probe's logits are not finite, or other rows' may not be, find the rows to blame."""
     scores, real, start = probe.scores, probe.padding.real(probe.inputs), 0
-    if (scores if real is None or probe.style is None else scores.mT[real[:, : scores.shape[2]]]).isfinite().all():
+    scores = scores if real is None or probe.style is None else scores.mT[real[:, : scores.shape[2]]]
+    gaps = [probe.by_row and has_gaps(Batch(sample.inputs)) for sample in probe.samples]
+    if scores.isfinite().all() and not any(gaps):
         return
     for sample in probe.samples:
         rows = row_count(sample.inputs)

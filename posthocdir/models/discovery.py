@@ -51,6 +51,7 @@ def inspect_model(
     """
     task = signature.task
     check_choice(output, "output", (None, *OUTPUT_KINDS))
+    contract.check_no_generator(model, task)
     contract.check_eval_mode(model)
     states = global_states()
     probe = _start_probe(model, samples, limit, original, task)

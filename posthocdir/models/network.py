@@ -260,7 +260,10 @@ class Network(FittedModule):
             elif (x := own_activations(output).get(tap.reading.name)) is not None:
                 capture.values[tap.slot] = [tap.read(x, x, capture)]
             else:
-                raise MisreadError(f"The fit had {tap.reading.name[1:-1]} beside the logits, and these rows do not.")
+                raise MisreadError(
+                    f"The fit had {tap.reading.name[1:-1]} beside the logits, and these rows do not. Pass the same "
+                    "'features' and 'layers' as in the fit."
+                )
         return output
 
     def _by_row(self, inputs: Inputs) -> Activations:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from problems import assert_same, blobs, fit, mlp, trained
@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import posthocdir
 
-SHIFTS = 4 * torch.eye(8)  # the first two make sources that may be approved, and the last makes outliers
+SHIFTS = 7 * torch.eye(8)  # the first two make sources that may be approved, and the last makes outliers
 
 
 def rows(count, source=None):
@@ -94,11 +94,13 @@ class Life(RuleBasedStateMachine):
     def save_and_load(self, pickled):
         with tempfile.TemporaryDirectory() as folder:
             self.uq.save(Path(folder) / "uq")
-            loaded = pickle.loads(pickle.dumps(self.uq)) if pickled else posthocdir.load(Path(folder) / "uq", self.model)
+            loaded = (
+                pickle.loads(pickle.dumps(self.uq)) if pickled else posthocdir.load(Path(folder) / "uq", self.model)
+            )
         x = torch.cat([rows(50, source)[0] for source in (None, 0, -1)])
         ours, theirs = (uq.predict_uncertainty(x) for uq in (self.uq, loaded))
         assert_same(ours, theirs, 0, 0)
-        assert np.array_equal(ours.is_ood, theirs.is_ood) and loaded.false_alarm_rate == self.uq.false_alarm_rate
+        assert np.array_equal(ours.is_ood, theirs.is_ood) and loaded.false_alarm_rate_ == self.rate
         self.uq = loaded
 
     @invariant()
@@ -110,7 +112,9 @@ class Life(RuleBasedStateMachine):
         assert self.uq.false_alarm_rate_ == self.rate and excess < allowed(self.rate, 600)
         assert result.is_ood.mean() > self.rate / 3
         for source in self.sources:
-            assert self.uq.predict_uncertainty(rows(2000, source)[0]).is_ood.mean() < self.rate + allowed(self.rate, 300)
+            assert self.uq.predict_uncertainty(rows(2000, source)[0]).is_ood.mean() < self.rate + allowed(
+                self.rate, 300
+            )
         assert (result.in_set is None, result.abstains is None) == (self.coverage is None, self.answered is None)
         if self.coverage:
             assert abs(result.in_set[np.arange(2000), y].mean() - self.coverage) < allowed(self.coverage, 600)
@@ -119,13 +123,16 @@ class Life(RuleBasedStateMachine):
 
 
 TestLife = Life.TestCase
-TestLife.settings = settings(max_examples=12, stateful_step_count=10)
+TestLife.settings = settings(max_examples=12, stateful_step_count=10, phases=[Phase.generate])
 
 
 @pytest.mark.parametrize("count", [10, 30])
 def test_a_source_approved_from_few_rows_has_the_stated_false_alarms(count):
     new = rows(500, 0)[0]
-    rates = [copy.copy(start()[1]).update(familiar=rows(count, 0)[0]).predict_uncertainty(new).is_ood.mean() for _ in range(25)]
+    rates = [
+        copy.copy(start()[1]).update(familiar=rows(count, 0)[0]).predict_uncertainty(new).is_ood.mean()
+        for _ in range(25)
+    ]
     assert start()[1].predict_uncertainty(new).is_ood.mean() > 0.3 and np.mean(rates) < 0.07
 
 

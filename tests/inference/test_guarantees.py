@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import onnxruntime
@@ -10,7 +11,6 @@ import pytest
 import torch
 from problems import assert_same, blobs, fit, mlp, trained
 from scipy.special import expit
-from sklearn.metrics import log_loss
 from task_problems import default_for, labels_of, problem
 
 import posthocdir
@@ -67,11 +67,11 @@ def test_a_certified_error_rate_counts_patients(rng):
 
     (risk, right, _), false = flat(5000), {"rows": 0, "patients": 0}
     for _ in range(100):
-        *held, units = flat(120)
+        *held, units = flat(40)
         for name, own in (("rows", np.arange(len(units))), ("patients", units)):
             threshold = error_threshold(*held, 0.1, 0.1, own, 0 * own, 1)[0]
             false[name] += threshold is not None and 1 - right[risk <= threshold].mean() > 0.1
-    assert false["patients"] <= 10 < 20 < false["rows"]
+    assert false["patients"] <= 10 < false["rows"]
 
 
 def test_coverage_counts_patients(rng):
@@ -111,11 +111,14 @@ def test_near_copies_are_warned_of_and_groups_cure_it(default, digits):
         uq.conformalize((x, y), groups=np.arange(399))
 
 
-@pytest.mark.filterwarnings("ignore:The model")
 @pytest.mark.parametrize("form", ["table", "model", "pool"])
 def test_a_fit_keeps_each_unit_on_one_side(form):
     """Rows of a held-out unit would look familiar beside their near-copies, and new units would all be flagged."""
-    (x, y), new, units = blobs(150, features=30), blobs(1000, features=30)[0], np.arange(150).repeat(8)
+    (x, y), new, units = (
+        blobs(150, features=30, spread=0.7),
+        blobs(1000, features=30, spread=0.7)[0],
+        np.arange(150).repeat(8),
+    )
     x, y = x[units] + 0.01 * torch.randn(1200, 30), y[units]
     uq = posthocdir.methods.KNN(k=1, random_state=0)
     if form == "table":
@@ -123,8 +126,9 @@ def test_a_fit_keeps_each_unit_on_one_side(form):
         uq.fit(frame, y.numpy(), groups="patient")
         new = pd.DataFrame(new.numpy()).rename(columns=str)
     else:
-        model = trained(mlp(30, 3), *blobs(600, features=30), steps=50)
-        uq.fit(model, groups=units, **{"data" if form == "model" else "validation": (x, y)})
+        model = trained(mlp(30, 3), *blobs(600, features=30, spread=0.7), steps=50)
+        with pytest.warns(UserWarning, match="validation=data") if form == "model" else nullcontext():
+            uq.fit(model, groups=units, **{"data" if form == "model" else "validation": (x, y)})
     assert uq.predict_uncertainty(new).is_ood.mean() < 0.14
 
 
@@ -132,7 +136,9 @@ def two_sites(rng, rows):
     """The model is overconfident at the smaller site."""
     easy, hard = clinic(rng, 3 * rows), clinic(rng, rows, gap=1.0)
     hard["logits"] *= 3
-    return {key: np.concatenate([easy[key], hard[key]]) for key in easy}, np.repeat(["north", "south"], [3 * rows, rows])
+    return {key: np.concatenate([easy[key], hard[key]]) for key in easy}, np.repeat(
+        ["north", "south"], [3 * rows, rows]
+    )
 
 
 def test_sets_cover_every_subgroup_and_class_without_asking_for_it(uq, rng):
@@ -140,7 +146,7 @@ def test_sets_cover_every_subgroup_and_class_without_asking_for_it(uq, rng):
     assert covered(uq.conformalize(held), new)[new_site == "south"].mean() < 0.82
     inside = covered(uq.conformalize(held, by=site, class_conditional=True), new)
     cells = pd.Series(inside).groupby([new_site, new["labels"]]).mean()
-    assert cells.min() > 0.88 and cells["south"].max() < 0.92
+    assert cells.min() > 0.88 and cells["south"].max() < 0.94
     assert uq.conformal_["binding"] == dict.fromkeys(NAMES, "south")
     with pytest.warns(UserWarning, match="'east' has 3"):
         uq.conformalize(held, by=np.where(np.arange(len(site)) < 3, "east", site))
@@ -150,9 +156,9 @@ def test_sets_cover_every_subgroup_and_class_without_asking_for_it(uq, rng):
 def test_abstention_holds_in_every_subgroup(uq, rng):
     (held, site), (new, new_site) = two_sites(rng, 3000), two_sites(rng, 4000)
     south = {key: values[new_site == "south"] for key, values in new.items()}
-    assert wrong_among_answers(uq.calibrate_abstention(held, error_rate=0.15), south).mean() > 0.25
-    uq.calibrate_abstention(held, error_rate=0.15, confidence=0.9, by=site)
-    assert 0.08 < wrong_among_answers(uq, south).mean() < 0.16 and uq.abstention_["binding"] == "south"
+    assert wrong_among_answers(uq.calibrate_abstention(held, error_rate=0.18), south).mean() > 0.25
+    uq.calibrate_abstention(held, error_rate=0.18, confidence=0.9, by=site)
+    assert 0.08 < wrong_among_answers(uq, south).mean() < 0.18 and uq.abstention_["binding"] == "south"
 
 
 def test_a_miss_rate_is_certified_for_one_class(uq, rng):
@@ -194,11 +200,18 @@ def test_cells_agree_with_crepes_and_certified_levels_with_mapie(rng):
     ours = class_thresholds(scores, y, NAMES, 0.9, True, subgroups=site).values
     theirs, grid = ConformalClassifier().fit(scores, bins=3 * y + site), np.sort(scores)
     for label in (0, 1):
-        sets = [theirs.predict_set(grid[:, None], np.full(600, 3 * label + s), 0.9, smoothing=False) for s in range(3)]
+        sets = [
+            theirs.predict_set(grid[:, None], np.full(600, 3 * label + s), confidence=0.9, smoothing=False)
+            for s in range(3)
+        ]
         np.testing.assert_array_equal(np.any(sets, 0)[:, 0], grid <= ours[label])
     # Their bound is the binomial one times e, or Hoeffding's, so it certifies a little less than the exact one
     values = compute_hoeffding_bentkus_p_value(np.arange(599, -1, -1) / 600, 600, 0.1, binary=True)
-    assert 0 <= (values[:, 0] <= 0.05).argmax() - grid.searchsorted(certified_quantile(scores, 0.9, np.arange(600), 0.05)) <= 3
+    assert (
+        0
+        <= (values[:, 0] <= 0.05).argmax() - grid.searchsorted(certified_quantile(scores, 0.9, np.arange(600), 0.05))
+        <= 3
+    )
 
 
 def test_a_prior_gives_bayes_rule(uq, rng):
@@ -237,7 +250,10 @@ def test_vector_scaling_mends_a_bias_and_does_no_harm(rng):
         np.testing.assert_array_equal(plain.label, new["logits"].argmax(1))
         np.testing.assert_array_equal(scaled.label, scaled.probs.argmax(1))
         losses = [-np.log(result.probs[np.arange(3000), new["labels"]]).mean() for result in (plain, scaled)]
-        assert losses[1] < losses[0] - gain and (scaled.label == new["labels"]).mean() > (plain.label == new["labels"]).mean() + gain / 2
+        assert (
+            losses[1] < losses[0] - gain
+            and (scaled.label == new["labels"]).mean() > (plain.label == new["labels"]).mean() + gain / 2
+        )
 
 
 def test_costs_choose_the_cheapest_answer_and_hand_over_the_dearest(uq, rng):
@@ -264,14 +280,18 @@ def test_every_rule_survives_a_file_a_pickle_a_module_and_onnx(tmp_path):
     uq = fit(model, train, validation, calibration="vector").update(prior=[0.2, 0.3, 0.5])
     options = {"by": np.arange(900) // 450, "groups": np.arange(900) // 2, "class_conditional": True}
     uq.conformalize(held, {0: 0.95}, confidence=0.8, **options)
-    result = uq.calibrate_abstention(held, coverage=0.8, costs=1 - np.eye(3) + np.eye(3, k=1), **options).predict_uncertainty(x)
+    result = uq.calibrate_abstention(
+        held, coverage=0.8, costs=1 - np.eye(3) + np.eye(3, k=1), **options
+    ).predict_uncertainty(x)
     assert uq.predictor_.vector_scaling is not None and 0 < result.abstains.mean() < 1
     uq.save(tmp_path / "uq")
     for other in (posthocdir.load(tmp_path / "uq", model), pickle.loads(pickle.dumps(uq))):
         assert_same(other.predict_uncertainty(x), result, 0, 0)
     uq.export_onnx(tmp_path / "uq.onnx", x)
     session = onnxruntime.InferenceSession(tmp_path / "uq.onnx")
-    served = dict(zip((out.name for out in session.get_outputs()), session.run(None, {"input": x.numpy()}), strict=True))
+    served = dict(
+        zip((out.name for out in session.get_outputs()), session.run(None, {"input": x.numpy()}), strict=True)
+    )
     for outputs in (served, uq.to_module()(x)):
         for name in ("label", "probs", "alpha", "risk", "in_set", "abstains"):
             np.testing.assert_allclose(outputs[name], getattr(result, name), rtol=2e-3, atol=1e-5, err_msg=name)

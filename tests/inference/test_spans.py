@@ -46,7 +46,7 @@ def tagged(rows):
 def tagger():
     torch.manual_seed(0)
     uq = posthocdir.DirichletDistiller(task="tokens", classes=TAGS, random_state=0)
-    return uq.fit("precomputed", tagged(200), validation=tagged(400))
+    return uq.fit("precomputed", tagged(200), validation=tagged(1200))
 
 
 def judged(uq, data):
@@ -73,7 +73,7 @@ def test_abstention_certifies_the_spans_precision(tagger):
 def test_false_alarms_hold_for_each_predicted_class(tagger):
     result = tagger.predict_uncertainty(tagged(1500))
     rates = [result.position_is_ood[result.label == tag].mean() for tag in TAGS]
-    assert 0.02 < min(rates) and max(rates) < 0.085
+    assert min(rates) > 0.02 and max(rates) < 0.085
 
 
 def test_a_background_that_hides_the_entities_is_warned_of(tagger):

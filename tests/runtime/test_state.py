@@ -173,7 +173,7 @@ def test_nan_is_no_rate(table):
 
 def test_the_fitted_rate_stays_with_the_fit(table):
     model, x, y, _ = table
-    uq = quick().fit(model, (x, y), validation=blobs(400)).set_params(false_alarm_rate=0.4)
+    uq = quick().fit(model, (x, y), validation=blobs(2000)).set_params(false_alarm_rate=0.4)
     test = blobs(2000)[0]
     uq.refine_with_flow(n_couplings=1, steps=10)
     assert uq.false_alarm_rate_ == 0.05
