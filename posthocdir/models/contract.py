@@ -2,8 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -69,15 +69,20 @@ def check_eval_mode(model: nn.Module) -> None:
             )
 
 
-def check_no_generator(model: nn.Module, task: str | None) -> None:
-    """A language model scores every word of its vocabulary, unless the user has chosen some."""
-    seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if getattr(model, "can_generate", bool)() and task is None:
-        tagger = "" if seq2seq else " To judge each next token instead, pass task='tokens'."
+@contextmanager
+def naming_label_words(model: nn.Module, task: str | None) -> Iterator[None]:
+    """Where a language model is refused as it stands, the cure is `LabelWords`."""
+    try:
+        yield
+    except ValueError as error:
+        if task is not None or not getattr(model, "can_generate", bool)():
+            raise
+        causal = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        tagger = " To judge each next token instead, pass task='tokens'." * causal
         raise ValueError(
             f"A {type(model).__name__} predicts words, and has no classes yet. Wrap it as LabelWords(model, tokenizer, "
             f"template, labels), and pass strings.{tagger}"
-        )
+        ) from error
 
 
 def check_values(probe: Probe) -> None:

@@ -51,14 +51,14 @@ def inspect_model(
     """
     task = signature.task
     check_choice(output, "output", (None, *OUTPUT_KINDS))
-    contract.check_no_generator(model, task)
     contract.check_eval_mode(model)
     states = global_states()
-    probe = _start_probe(model, samples, limit, original, task)
-    drew = not torch.equal(states["torch"], torch.get_rng_state())
-    probe.place, probe.style = choose_output(probe, task, head, classes)
-    if probe.style is None:
-        contract.check_one_class_per_row(probe)
+    with contract.naming_label_words(model, task):
+        probe = _start_probe(model, samples, limit, original, task)
+        drew = not torch.equal(states["torch"], torch.get_rng_state())
+        probe.place, probe.style = choose_output(probe, task, head, classes)
+        if probe.style is None:
+            contract.check_one_class_per_row(probe)
     try:
         contract.check_repeats(probe, drew)
     except ValueError:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,22 +146,14 @@ class LabelWords(nn.Module):
         model: Any = self.model
         encoded = model.get_encoder()(input_ids=ids, attention_mask=mask, output_hidden_states=True)
         start = ids.new_full((len(ids), 1), model.config.decoder_start_token_id)
-
-        def run(tokens: Tensor, **options: Any) -> Any:
-            given = torch.cat([start, tokens.expand(len(ids), -1)], 1)
-            return model(
-                encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=given, use_cache=False, **options
-            )
-
-        answer = run(self.words[0, :0], output_hidden_states=True)
-        rest = {
-            word: run(self._tokens(word)[:-1]).logits[:, 1:] for word, length in enumerate(self.lengths) if length > 1
-        }
-        return (
-            answer.logits[:, 0],
-            rest,
-            _spread([x[:, 0] for x in answer.decoder_hidden_states], encoded.hidden_states, mask),
-        )
+        longer = [word for word, length in enumerate(self.lengths) if length > 1]
+        run = partial(model, encoder_outputs=encoded, attention_mask=mask)
+        answer, rest = run(decoder_input_ids=start, output_hidden_states=True, use_cache=bool(longer)), {}
+        for word in longer:
+            tokens = self._tokens(word)[:-1].expand(len(ids), -1)
+            rest[word] = run(decoder_input_ids=tokens, past_key_values=_copied(answer.past_key_values)).logits
+        states = _spread([x[:, 0] for x in answer.decoder_hidden_states], encoded.hidden_states, mask)
+        return answer.logits[:, 0], rest, states
 
 
 def _spread(answer: list[Tensor], prompt: Sequence[Tensor], mask: Tensor) -> list[Tensor]:

@@ -25,8 +25,8 @@ def with_masks(logits: Tensor) -> Tensor:
 
 
 def on_offer(logits: Tensor) -> Tensor | None:
-    """False where a logit is `MASKED`, or a mean of such. None if there is no need to look."""
-    return (logits - MASKED).abs() > 1e3 if _may_be_masked(logits) else None
+    """False where a logit is `MASKED`, or a mean of such, and so true for NaN. None if there is no need to look."""
+    return ~((logits - MASKED).abs() <= 1e3) if _may_be_masked(logits) else None
 
 
 def mean_logit(logits: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def test_another_item_of_the_batch_that_fits_far_better_is_named(digits):
 
 
 def test_masks_of_0_and_255_keep_their_foreground_or_say_so():
-    model, (x, y) = copy.deepcopy(problem("pixels").model), scenes(40)
+    model, x = problem("pixels").model, scenes(40)[0]
     two = segmenter(2)
     two[:-2].load_state_dict(model[:-2].state_dict())
     two[-2].load_state_dict({name: value[:2] for name, value in model[-2].state_dict().items()})

@@ -138,7 +138,7 @@ def test_coverage_holds_on_the_grid_of_the_users_masks():
 
 
 def test_overlapping_regions_and_a_map_without_channels_get_a_beta_each():
-    net, (x, y) = problem("pixels").model, scenes(60)
+    net, x = problem("pixels").model, scenes(60)[0]
     regions = Around(net, lambda net, x: (logits := net(x))[:, 1:] - logits[:, :1])
     masks = (regions(x + 0.1 * torch.randn(x.shape)) > 0).float()
     result = fit(regions, (x[:30], masks[:30]), (x[30:], masks[30:]), task="pixels").predict_uncertainty(x[:3])
