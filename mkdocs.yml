@@ -20,27 +20,32 @@ plugins:
             heading_level: 3
 nav:
   - Getting started: index.md
-  - Guide:
-      - Choosing a teacher and student: choosing.md
-      - Reading the uncertainties: uncertainties.md
+  - Wrap a model:
       - Models and data: models-and-data.md
       - Pixels: pixels.md
-      - Tokens: tokens.md
+      - Tokens and entities: tokens.md
       - Several labels: multilabel.md
       - scikit-learn: scikit-learn.md
+  - Find errors and OOD inputs:
+      - Risk, score and uncertainties: uncertainties.md
+      - Rows to look at: rows.md
       - Reports: reports.md
-      - Conformal sets and abstaining: decisions.md
+  - Give guarantees: decisions.md
+  - Ship: deployment.md
+  - Monitor and update:
+      - Monitoring: monitoring.md
+      - Updating: updating.md
+  - Beyond the defaults:
+      - Choosing a teacher and student: choosing.md
       - Teachers: teachers.md
       - Your own teacher or student: extending.md
       - Other methods: methods.md
-      - Deployment: deployment.md
-      - Monitoring: monitoring.md
-      - Updating: updating.md
-      - Rows to look at: rows.md
       - Scaling out: scaling.md
   - Evidence:
       - The method: method.md
       - Results: results.md
+      - Pixels, tokens and several labels: results/tasks.md
+      - After release: results/after-release.md
       - "Wang and Ji: detection": results/wang-ji.md
       - "Wang and Ji: shifts": results/shifts.md
       - Mai et al.: results/mai.md

@@ -7,19 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
+from .ablation_tables import ABLATION_BLOCKS
 from .catalogue import DEFAULT, PARTS, PEERS, SIMPLE
 from .deployed.pages import DEPLOYED_BLOCKS
 from .figures import Figures, Place
-from .grids import GREY, clean, detection, grid_block, sizes_block
+from .grids import GREY, Pairs, clean, detection, grid_block, sizes_block
+from .imagenet_tasks import IMAGENET, OTHER_PHOTOS
 from .markdown import notes, number, table, with_mean
 from .outputs.pages import OUTPUT_BLOCKS
 from .paper_blocks import PAPER_BLOCKS
 from .published_networks import NETWORKS, other_sets
 from .speed_tables import SPEED_BLOCKS
-from .tables import FRESH_SEEDS, TABLES
+from .tables import FRESH_SEEDS, MANY_CLASS_PEERS, TABLES
 from .unseen_tasks import UNSEEN
 
 PUBLISHED_PAIRS = [(name, other) for name in NETWORKS for other in other_sets(name)]
+IMAGENET_PAIRS = [(name, other) for name in IMAGENET for other in OTHER_PHOTOS]
+ERROR_TABLES = dict.fromkeys(("imagenet", "published", "pretrained"), "") | {"peers": ", small CNN"}
+ERROR_TABLES["convergence"] = ", full size"
 BACKBONE_PAIRS = [
     ("MiniLM", "out of scope"),
     ("DistilBERT", "CLINC"),
@@ -47,19 +52,42 @@ def _unseen(seeds: tuple[int, ...], folder: Path) -> str:
     scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
     rows = [[task, *map(number, row), number(row[-1] - row[-2], sign="+")] for task, row in scores.items()]
     note = notes(Figures.read(folder, "unseen", seeds=seeds), [*SIMPLE, DEFAULT], UNSEEN)
-    return f"{table(['Task', *SIMPLE, 'Best of the three', DEFAULT, 'Lead'], rows)}\n\n{note}"
+    return f"{table(['Task', *SIMPLE, 'Best of these', DEFAULT, 'Lead'], rows)}\n\n{note}"
 
 
-def _published(folder: Path) -> str:
+def _by_pair(name: str, pairs: Pairs, rivals: list[str], folder: Path) -> str:
     """A row for each pair, since they are too many for columns."""
-    figures, shown = Figures.read(folder, "published"), [DEFAULT, *RIVALS]
+    figures, shown = Figures.read(folder, name), [DEFAULT, *rivals]
     scores = {
-        name: [figures.mean(method, *places) for method in shown]
-        for name, places in detection(PUBLISHED_PAIRS, "auroc").items()
+        pair: [figures.mean(method, *places) for method in shown] for pair, places in detection(pairs, "auroc").items()
     }
     scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
-    rows = [[name, *(f"**{number(x)}**" if x == max(row) else number(x) for x in row)] for name, row in scores.items()]
-    return table(["Network → unfamiliar set", *(name.removeprefix("pytorch-ood ") for name in shown)], rows)
+    rows = [[pair, *(f"**{number(x)}**" if x == max(row) else number(x) for x in row)] for pair, row in scores.items()]
+    return table(["Network → unfamiliar set", *(method.removeprefix("pytorch-ood ") for method in shown)], rows)
+
+
+def _errors(folder: Path) -> str:
+    """Each method's AUROC for its own errors."""
+    rows = []
+    for name, suffix in ERROR_TABLES.items():
+        figures = Figures.read(folder, name)
+        for task in figures.tasks:
+            model = "Entropy" if (task, "Entropy") in figures.cells else "Softmax"
+            cells = [(model, "accuracy"), (DEFAULT, "error_auroc"), (model, "top_error_auroc")]
+            values = [figures.mean(method, Place(task, f"test/{metric}")) for method, metric in cells]
+            values += [values[1] - values[2], figures.mean("Ensemble", Place(task, "test/top_error_auroc"))]
+            rows.append([task + suffix, *(number(x, sign="+" * (i == 3)) for i, x in enumerate(values))])
+    return table(["Model", "Accuracy", "`risk`", "Its top probability", "Lead", "An ensemble of five's"], rows)
+
+
+def _label_words(folder: Path) -> str:
+    figures, vector = Figures.read(folder, "label-words"), "Default, vector scaling"
+    cells = [(method, "ood/out of scope/auroc") for method in (DEFAULT, "Softmax")]
+    cells += [(method, "test/accuracy") for method in (DEFAULT, vector)]
+    rows = [
+        [task, *(number(figures.mean(method, Place(task, path))) for method, path in cells)] for task in figures.tasks
+    ]
+    return table(["Model, task", "AUROC: default", "Entropy", "Accuracy", 'With `calibration="vector"`'], rows)
 
 
 def _votes(folder: Path) -> str:
@@ -87,13 +115,17 @@ BLOCKS: dict[str, Callable[[Path], str]] = {
     "environment": _environment,
     "peers": grid_block("peers", [DEFAULT, *RIVALS], with_mean(detection(GREY, "auroc"))),
     "parts": grid_block("peers", PARTS, with_mean(detection(GREY, "auroc"))),
-    "published": _published,
+    "imagenet": partial(_by_pair, "imagenet", IMAGENET_PAIRS, [*SIMPLE, *MANY_CLASS_PEERS]),
+    "errors": _errors,
+    "label words": _label_words,
+    "published": partial(_by_pair, "published", PUBLISHED_PAIRS, RIVALS),
     "published calibration": grid_block("published", CALIBRATED, clean(NETWORKS, "nll", "ece")),
     "votes": _votes,
     "peers calibration": grid_block("peers", CALIBRATED, clean(("MNIST", "Fashion-MNIST"), "nll", "ece")),
     "pretrained": grid_block("pretrained", [DEFAULT, *RIVALS], with_mean(detection(BACKBONE_PAIRS, "auroc"))),
     "unseen fresh": partial(_unseen, FRESH_SEEDS),
     "pretrained sizes": partial(sizes_block, "pretrained"),
+    **ABLATION_BLOCKS,
     **PAPER_BLOCKS,
     **SPEED_BLOCKS,
     **DEPLOYED_BLOCKS,

@@ -7,8 +7,9 @@ from pathlib import Path
 from posthocdir.evaluation import make_shift
 
 from .catalogue import CHAINS, COMPARED, COSTS, DEPTHS, DISTILLED, ONE_NETWORK, RHOS, SINGLE_PASS, VARIANTS, WEAK
+from .convergence import STUDENTS, TEACHERS
 from .figures import Figures, Place, published
-from .grids import GREY, LABELS, Pairs, detection, sizes_block
+from .grids import GREY, LABELS, Pairs, clean, detection, sizes_block
 from .markdown import NOTHING, Columns, grid, notes, number, table, with_mean
 from .paper_tasks import SEVERITIES, SHIFTS
 
@@ -113,6 +114,12 @@ PAPER_BLOCKS: dict[str, Block] = {
     **{f"full {metric}": _detection("full-size", DISTILLED, GREY, metric) for metric in ("auroc", "aupr")},
     "full colour": _measured("full-size", ONE_NETWORK, detection(COLOUR[:2], "auroc", "aupr"), WANG),
     "variants": _detection("full-size", sorted(["Laplace", "Dir-LA", "Ensemble", "Dir-ESB", *VARIANTS]), GREY[2:]),
+    "convergence": _measured(
+        "convergence",
+        [*TEACHERS, *STUDENTS],
+        with_mean(detection(GREY[2:], "auroc")) | clean(["Fashion-MNIST"], "accuracy"),
+        WANG,
+    ),
     "chains": _measured("full-size", CHAINS, detection(GREY[:2], "auroc", "aupr"), WANG),
     "cost": _cost,
     "levels of cost": _levels_of_cost,

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from .blocks import BACKBONE_PAIRS, PUBLISHED_PAIRS, RIVALS, unseen_scores
+from .blocks import BACKBONE_PAIRS, IMAGENET_PAIRS, PUBLISHED_PAIRS, RIVALS, unseen_scores
 from .catalogue import DEFAULT
+from .convergence import STUDENTS, TASK
 from .deployed.pages import DEPLOYED_PLOTS
 from .figures import Figures
 from .grids import GREY, LABELS, detection
@@ -13,14 +15,15 @@ from .paper_blocks import levels
 from .paper_tasks import SHIFTS
 from .tables import FRESH_SEEDS
 
-OURS, OTHERS = "#d55e00", "#7f8c99"
-LINES = {"Softmax": OTHERS, "Ensemble": "#0072b2", "Dir-LA": "#009e73", "Dir-ESB": "#cc79a7", DEFAULT: OURS}
+OURS, BLUE, OTHERS = "#d55e00", "#0072b2", "#7f8c99"
+LINES = {"Softmax": OTHERS, "Ensemble": BLUE, "Dir-LA": "#009e73", "Dir-ESB": "#cc79a7", DEFAULT: OURS}
 
 
 def peers(folder: Path) -> Figure:
-    figure = Figure((8, 7.5), layout="constrained")
+    figure = Figure((8, 9), layout="constrained")
     ax, names = figure.subplots(), []
-    for table, pairs in (("published", PUBLISHED_PAIRS), ("peers", GREY), ("pretrained", BACKBONE_PAIRS)):
+    tables = {"imagenet": IMAGENET_PAIRS, "published": PUBLISHED_PAIRS, "pretrained": BACKBONE_PAIRS, "peers": GREY}
+    for table, pairs in tables.items():
         figures = Figures.read(folder, table)
         for name, places in detection(pairs, "auroc").items():
             rivals = [figures.mean(method, *places) for method in RIVALS]
@@ -59,4 +62,20 @@ def shifts(folder: Path) -> Figure:
     return figure
 
 
-PLOTS = {"peers": peers, "unseen": unseen, "shifts": shifts, **DEPLOYED_PLOTS}
+def convergence(folder: Path) -> Figure:
+    figure, cells = Figure((9, 3.8), layout="constrained"), Figures.read(folder, "convergence").cells
+    for ax, teacher in zip(figure.subplots(1, 2, sharey=True), ("Ensemble", "Laplace"), strict=True):
+        for name, (own, start) in STUDENTS.items():
+            if own == teacher and (cell := cells.get((TASK, name))):
+                curve = [100 * np.mean([*epoch["auroc"].values()]) for epoch in cell[0]["curve"]]
+                ax.plot(range(1, len(curve) + 1), curve, ".-", color=OURS if start == "random" else BLUE, label=name)
+        for name, style in ((teacher, "--"), ("Softmax", ":")):
+            if cell := cells.get((TASK, name)):
+                level = 100 * np.mean([*cell[0]["auroc_on_curve_rows"].values()])
+                ax.axhline(level, color=OTHERS, linestyle=style, label=name)
+        ax.set(xlabel="Epoch", ylabel="Mean AUROC (%)")
+        ax.legend(loc="lower right")
+    return figure
+
+
+PLOTS = {"convergence": convergence, "peers": peers, "unseen": unseen, "shifts": shifts, **DEPLOYED_PLOTS}

@@ -9,8 +9,7 @@ python examples/pretrained_text.py
 import random
 from itertools import product
 
-from torch.utils.data import DataLoader
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import pipeline
 
 from posthocdir import DirichletDistiller
 
@@ -27,24 +26,16 @@ OTHERS = [
     "please add milk and eggs to my list",
 ]
 
-tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSequenceClassification.from_pretrained(NAME)
-
-
-def loader(texts: list[str]) -> DataLoader:
-    return DataLoader(texts, 32, collate_fn=lambda batch: tokenizer(batch, padding=True, return_tensors="pt"))
-
-
 reviews = [" ".join(words) for words in product(SUBJECTS, VERBS, VERDICTS)]
 random.Random(0).shuffle(reviews)
-train, validation, test = reviews[:160], reviews[160:240], reviews[240:]
-names = [model.config.id2label[index] for index in range(model.config.num_labels)]
-uq = DirichletDistiller(classes=names, random_state=0).fit(model, loader(train), validation=loader(validation))
+pool, test = reviews[:240], reviews[240:]
+uq = DirichletDistiller(random_state=0).fit(pipeline("text-classification", NAME), validation=pool)
 print(uq.model_info_)
-print(f"Flagged among {len(test)} other reviews: {uq.predict_uncertainty(loader(test)).is_ood.mean():.0%}")
-print(uq.score_ood(loader(test), loader(OTHERS)))
+print(f"Flagged among {len(test)} other reviews: {uq.predict_uncertainty(test).is_ood.mean():.0%}")
+print(uq.score_ood(test, OTHERS))
 
 texts = test[:4] + OTHERS
-result, causes = uq.predict_uncertainty(loader(texts)), uq.explain(loader(texts)).main_cause
+result, causes = uq.predict_uncertainty(texts), uq.explain(texts).main_cause
 print(f"\n{'text':52}{'label':10}{'epistemic':11}flagged for")
 for text, label, epistemic, flagged, cause in zip(
     texts, result.label, result.epistemic, result.is_ood, causes, strict=True

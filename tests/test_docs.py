@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+from problems import unavailable
 from torch.utils.data import DataLoader, TensorDataset
 
 import posthocdir
@@ -16,14 +17,33 @@ PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if "```python" in page.read_text("utf-8")
 ]
 
+VERDICTS = dict.fromkeys(["great", "warm", "clever", "fun"], "positive") | dict.fromkeys(
+    ["dull", "awful", "bad"], "negative"
+)
+REVIEWS = {f"{verdict} {noun}": label for verdict, label in VERDICTS.items() for noun in ("film", "plot", "cast")}
+
+
+def need_models(names):
+    from huggingface_hub import hf_hub_download
+
+    for name in names:
+        try:
+            hf_hub_download(name, "model.safetensors")
+        except OSError as error:
+            unavailable(f"{name} cannot be downloaded: {error}")
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, digits, brief, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("posthocdir.fitting.copies.MOST_COPIES", 32)
+    if "from transformers" in (text := page.read_text("utf-8")):
+        need_models(re.findall(r'"((?:distilbert|google)/[\w.-]+)"', text))
     sets = {"train": digits.train, "val": digits.validation, "test": digits.test, "ood": (digits.unseen,)}
     names = {f"{name}_loader": DataLoader(TensorDataset(*tensors), 64) for name, tensors in sets.items()}
     names |= {"model": digits.model, "x": digits.test[0][:16], "__name__": "docs"}
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    names |= {"texts": [*REVIEWS], "labels": [*REVIEWS.values()]}
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert blocks
     for block in blocks:
         exec(compile(block, str(page), "exec"), names)

@@ -5,6 +5,8 @@ import runpy
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -41,3 +43,19 @@ def test_multilabel(tmp_path, monkeypatch, capsys):
     own, ours = map(float, re.findall(r"(?:model|posthocdir) ([\d.]+)", printed))
     held, familiar, inverted = map(float, re.findall(r"([\d.]+)%", printed))
     assert ours < own and 87 < held < 93 and familiar < 9 and inverted > 90
+
+
+def test_heart(tmp_path, monkeypatch, capsys):
+    """On a made-up table, in which disease shows less in women."""
+    rng, rows = np.random.default_rng(0), 2400
+    sick, sex = rng.integers(2, size=rows), rng.choice(["Male", "Female"], rows, p=[0.8, 0.2])
+    table = {
+        name: rng.normal(sick * np.where(sex == "Male", 1.2, 0.3)) for name in ("Age", "trestbps", "thalch", "oldpeak")
+    }
+    table |= {name: rng.choice(["a", "b"], rows) for name in ("dataset", "cp", "restecg", "slope", "thal")}
+    pd.DataFrame(table | {"sex": sex, "HeartDisease": sick}).to_csv(tmp_path / "heart-disease.csv")
+    monkeypatch.setattr("sys.argv", ["heart.py", str(tmp_path)])
+    printed = printed_by("heart.py", tmp_path, monkeypatch, capsys)
+    overall, _, certified = (int(a) / int(b) for a, b in re.findall(r"Missed (\d+) of (\d+) sick, female", printed))
+    assert certified < 0.25 < overall and "'sick': 'women'" in printed
+    assert "women" in (tmp_path / "output" / "heart-report.html").read_text(encoding="utf-8")

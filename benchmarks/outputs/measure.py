@@ -118,16 +118,17 @@ def tokens(folder: Folder) -> Figures:
     logits, features = map(flat, zip(*seen, strict=True))
     ours = {
         name: flat(getattr(result, name) for result in results).numpy()
-        for name in ("position_score", "position_is_ood", "epistemic", "total", "label", "probs")
+        for name in ("position_score", "position_is_ood", "epistemic", "risk", "label", "probs")
     }
     y, unseen = flat(batch["labels"] for batch in task.test), flat(unseen).numpy()
     judged = (known := y.numpy() >= 0) | unseen
     scores = simple_scores(logits, distance(features))
-    scores |= {"Default": ours["position_score"], "Its epistemic": ours["epistemic"], "Its total": ours["total"]}
+    scores |= {"Default": ours["position_score"], "Its epistemic": ours["epistemic"]}
+    for_errors = scores | {"Default": ours["risk"], "Its score": ours["position_score"]}
     flags = np.concatenate([result.is_ood for result in results])  # the rows are in order of length
     return {
         "unseen": detection({name: x[judged] for name, x in scores.items()}, unseen[judged]),
-        "errors": detection({name: x[known] for name, x in scores.items()}, (logits.argmax(1) != y)[known]),
+        "errors": detection({name: x[known] for name, x in for_errors.items()}, (logits.argmax(1) != y)[known]),
         **_classified(logits[known], y[known], ours["label"][known], ours["probs"][known]),
         "flagged": {"rows": flags.mean(), "positions": ours["position_is_ood"][known].mean()},
         "flagged_by_length": [part.mean() for part in np.array_split(flags, 3)],
