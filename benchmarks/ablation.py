@@ -3,14 +3,9 @@
 A network runs once. Each variant then fits and judges its head on the same activations.
 """
 
-import argparse
-import json
-import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -32,11 +27,12 @@ from posthocdir.students.dirichlet_head import DirichletHead, dirichlet_head
 
 from .data import Folder, Task
 from .imagenet_tasks import RESNETS, imagenet_task
+from .jobs import run_jobs
 from .networks import fit_weights
 from .paper_tasks import ood_task
 from .published_networks import NETWORKS, published_task
 from .recipes import RECIPES
-from .store import RESULTS, environment
+from .store import RESULTS
 from .unseen_tasks import UNSEEN, unseen_task
 
 FEW = (8, 12)  # held-out rows, too few for a quantile at 5%
@@ -92,7 +88,8 @@ class Laboratory:
         self.copies, self.labels = cache(lambda: perturbed_copies(*self._asked)), task.test[1].numpy()
         with self._sharing_copies():
             self.fitted = _Kept(random_state=0, verbose=False).fit(task.model, task.train, validation=task.validation)
-        self.test, self.ood = self._seen(task.test[0]), {name: self._seen(x) for name, x in task.ood.items()}
+        self.test = self._seen(task.test[0])
+        self.ood = {name: self._seen(x) for name, x in task.ood.items()}
 
     def _sharing_copies(self) -> Any:
         def copies(*arguments: Any) -> Any:
@@ -111,7 +108,8 @@ class Laboratory:
             head = dirichlet_head(self.fitted.predictor_.head.student, context, True).calibrated(context.held_out, 0.05)
         if (term := variant.term) is None:
             return head
-        names, held = head.weighing.names, head.weighing.standardised(head.scored(context.held_out.activations).columns)
+        names = head.weighing.names
+        held = head.weighing.standardised(head.scored(context.held_out.activations).columns)
         usual = term(dict(zip(names, held.split(1, 1), strict=True)))
         weight = head.weighing.weights[[names.index(name) for name in constants.SUMMED]].mean()
         scaled = lambda z: weight * (term(z) - usual.mean()) / usual.std()  # noqa: E731
@@ -176,20 +174,7 @@ JOBS: dict[str, Callable[[Folder], dict[str, Any]]] = {
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
-    parser.add_argument("folder", type=Path, help="the data folder; see docs/benchmarks.md")
-    parser.add_argument("--only", default="", metavar="REGEX", help="only the networks that match")
-    parser.add_argument("--output", type=Path, default=RESULTS / "parts.json")
-    options = parser.parse_args(arguments)
-    results = json.loads(options.output.read_bytes()) if options.output.exists() else {}
-    for name in (name for name in JOBS if re.search(options.only, name) and name not in results):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            found = json.dumps({**JOBS[name](Folder(options.folder)), "environment": environment()})
-        results[name] = json.loads(found, parse_float=lambda text: round(float(text), 4))
-        lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(results[key])}" for key in JOBS if key in results)
-        options.output.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-        print(name, flush=True)
+    run_jobs("ablation", JOBS, RESULTS / "parts.json", arguments)
 
 
 if __name__ == "__main__":

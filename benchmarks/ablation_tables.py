@@ -20,10 +20,8 @@ def _variants(folder: Path) -> str:
     networks, rows = [result["variants"] for result in _read(folder, "variants").values()], []
     for name in list(networks[0] if networks else ())[1:]:
         own, usual = ([x for found in networks for x in found[key]["auroc"].values()] for key in (name, "Default"))
-        gains, nll = (
-            np.subtract(own, usual),
-            np.mean([found[name]["nll"] - found["Default"]["nll"] for found in networks]),
-        )
+        gains = np.subtract(own, usual)
+        nll = np.mean([found[name]["nll"] - found["Default"]["nll"] for found in networks])
         extremes = (number(value, sign="+") for value in (gains.min(), gains.max()))
         rows.append([name, number(gains.mean(), "nll", "+"), *extremes, number(float(nll), "ece", "+")])
     pairs = sum(len(found["Default"]["auroc"]) for found in networks)

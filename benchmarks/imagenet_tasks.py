@@ -34,7 +34,8 @@ def imagenet_task(name: str, folder: Folder) -> Task:
 
     def photos(file: str) -> Labelled:
         with np.load(folder.path / f"{file}.npz") as arrays:
-            files, y = np.split(arrays["jpeg"], arrays["offsets"][1:-1]), torch.tensor(arrays["y"]).long()
+            files = np.split(arrays["jpeg"], arrays["offsets"][1:-1])
+            y = torch.tensor(arrays["y"]).long()
         x = torch.tensor(np.stack([Image.open(io.BytesIO(jpeg.tobytes())) for jpeg in files]))
         return x.permute(0, 3, 1, 2).contiguous().div(255).sub_(mean).div_(spread), y
 

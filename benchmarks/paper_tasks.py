@@ -115,7 +115,8 @@ def _with_levels(task: Task, name: str, recipe: Recipe, seed: int) -> Task:
     """With rotated digits or noisy CIFAR-10 too. The paper's levels of noise are read as standard deviations."""
     if name not in SHIFTS:
         return task
-    shift, (x, y) = make_shift(SHIFTS[name], value_range=(0, 1)), (t[: recipe.shift_rows] for t in task.test)
+    shift = make_shift(SHIFTS[name], value_range=(0, 1))
+    x, y = (t[: recipe.shift_rows] for t in task.test)
     power = 2 if shift.unit == "variance" else 1
     sets = {f"{level:g}": (shift(x, level**power, seed), y) for level in shift.severities if level}
     return replace(task, shifted={**task.shifted, **sets})
@@ -127,7 +128,8 @@ def _with_corruptions(task: Task, recipe: Recipe, seed: int) -> Task:
     for level in SEVERITIES:
         parts = []
         for corruption in CORRUPTIONS:
-            shift, rows = make_shift(corruption, value_range=(0, 1)), rng.permutation(len(x))[: recipe.corruption_rows]
+            shift = make_shift(corruption, value_range=(0, 1))
+            rows = rng.permutation(len(x))[: recipe.corruption_rows]
             parts.append((shift(x[rows], level, int(rng.integers(2**31))), y[rows]))
         sets[f"severity {level}"] = _joined(parts)
     return replace(task, shifted={**task.shifted, **sets, "corrupted": _joined(sets.values())})
@@ -205,7 +207,8 @@ def pacs_task(folder: Folder, recipe: Recipe, seed: int) -> Task:
 def heart_task(folder: Folder, recipe: Recipe, seed: int) -> Task:
     """Trained on Cleveland's patients, and tested on each other hospital's. Training rows alone fill the gaps."""
     table = folder.table("heart-disease").sample(frac=1, random_state=seed)
-    hospital, y = table["dataset"].to_numpy(str), torch.tensor((table["HeartDisease"] > 0).to_numpy()).long()
+    hospital = table["dataset"].to_numpy(str)
+    y = torch.tensor((table["HeartDisease"] > 0).to_numpy()).long()
     table = table.drop(columns=["id", "dataset", "HeartDisease"]).replace({"chol": {0: np.nan}})
     table = table.astype({column: object for column in table.select_dtypes(exclude="number")})
     numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())

@@ -22,8 +22,10 @@ class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, projected: bool) -> None:
         super().__init__()
         self.stride, self.added = outputs // inputs, (outputs - inputs) // 2
-        self.first, self.first_norm = nn.Conv2d(inputs, outputs, 3, self.stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.second, self.second_norm = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.first = nn.Conv2d(inputs, outputs, 3, self.stride, 1, bias=False)
+        self.first_norm = nn.BatchNorm2d(outputs)
+        self.second = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.second_norm = nn.BatchNorm2d(outputs)
         self.projection = None
         if projected and self.added:
             self.projection = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs))

@@ -12,7 +12,7 @@ from .results import Explanation, Fidelity, ModelInfo, MonitorStatus, Neighbours
 from .students import HeadStudent, NetworkStudent
 from .students.protocol import Student
 from .teachers import SGHMC, SGLD, SWAG, Ensemble, Laplace, MCDropout
-from .teachers.protocol import Teacher
+from .teachers.base import Teacher
 
 __all__ = [
     "DirichletDistiller",

@@ -452,7 +452,8 @@ class UncertaintyEstimator(VersionedEstimator, ClassifierMixin, BaseEstimator):
         self
             With the rule in ``abstention_``.
         """
-        predictor, needs_labels = with_costs(predictor_of(self), costs), None if error_rate is None else "error_rate="
+        predictor = with_costs(predictor_of(self), costs)
+        needs_labels = None if error_rate is None else "error_rate="
         rows = CalibrationRows(self, predictor, data, needs_labels, groups=groups, by=by)
         outside = None if outliers is None else CalibrationRows(self, predictor, outliers, None, outlying=True)
         targets = {"error_rate": error_rate, "coverage": coverage, "confidence": confidence}

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, convert, render
+from benchmarks import ablation, catalogue, convert, render
 from benchmarks.blocks import BLOCKS, unseen_scores
 from benchmarks.data import Folder
 from benchmarks.features import last_layer_task
@@ -22,6 +22,7 @@ from benchmarks.paper_tasks import FILES, GENERALISATION, full_task, heart_task,
 from benchmarks.recipes import RECIPES, Recipe
 from benchmarks.store import RESULTS, Store
 from benchmarks.tables import TABLES
+from posthocdir.ood import constants
 
 TINY = Recipe("tiny", False, 200, 30, 20, 1, grey_epochs=3, colour_epochs=1, tuning_epochs=1)
 GREY = ("mnist", "fashion-mnist", "omniglot", "kmnist", "emnist-letters", "usps")
@@ -107,6 +108,16 @@ def test_peers_and_the_default_run(run):
     assert status == 0
     cells = {cell["method"]: cell for cell in content["cells"]}
     assert cells["pytorch-ood KNN"]["test"]["accuracy"] == cells["Default"]["test"]["accuracy"]
+
+
+def test_the_ablation_changes_what_it_names_and_leaves_the_constants(folder):
+    before, lab = dict(vars(constants)), ablation.Laboratory(ood_task("MNIST", folder, TINY, 0))
+    names = ("Default", "Without `prototypes`", "With hinges")
+    usual, without, hinged = (lab.head(ablation.VARIANTS[name]) for name in names)
+    weights = [dict(zip(head.weighing.names, head.weighing.weights[:, 0], strict=True)) for head in (usual, without)]
+    assert weights[1]["prototypes"] < 1e-6 < 0.05 < weights[0]["prototypes"] and vars(constants) == before
+    assert not torch.equal(usual(lab.test)["score"], hinged(lab.test)["score"])
+    assert set(lab.figures(ablation.VARIANTS["Default"])["auroc"]) == {"Omniglot", "KMNIST", "Fashion-MNIST"}
 
 
 def test_the_papers_recipe_runs(folder):

@@ -96,12 +96,17 @@ def watch(scenario: Scenario) -> dict[str, Any]:
     uq, (x, y), lead = _fitted(scenario), scenario.reference, len(scenario.quiet)
     usual, quiet_logits = _logits(scenario.model, x), _logits(scenario.model, scenario.quiet)
     peers = {name: make(usual, y.numpy()) for name, make in ESTIMATORS.items()}
-    quiet, early, found = uq.predict_uncertainty(scenario.quiet), ks_alarm(usual, quiet_logits, RATE), {}
+    quiet = uq.predict_uncertainty(scenario.quiet)
+    early = ks_alarm(usual, quiet_logits, RATE)
+    found = {}
     rng = np.random.default_rng(0)
     for name, (x, y) in scenario.changes:
-        monitor, logits, result = uq.monitor(RATE, window=len(y)), _logits(scenario.model, x), uq.predict_uncertainty(x)
+        monitor = uq.monitor(RATE, window=len(y))
+        logits = _logits(scenario.model, x)
+        result = uq.predict_uncertainty(x)
         monitor.observe(quiet)
-        blind, late_labels = monitor.observe(result), np.where(rng.permutation(len(y)) < LATE_LABELS, y, -100)
+        blind = monitor.observe(result)
+        late_labels = np.where(rng.permutation(len(y)) < LATE_LABELS, y, -100)
         ours = {"Monitor": blind, "Monitor with labels": monitor.observe(result, late_labels, seen_before=True)}
         found[name] = {
             "rows": len(y),
@@ -120,7 +125,8 @@ def watch(scenario: Scenario) -> dict[str, Any]:
 def false_alarms(folder: Folder) -> dict[str, Any]:
     """Streams in which nothing changes: all the later rows of the electricity data, shuffled."""
     scenario = electricity(folder)
-    uq, pool = _fitted(scenario), [*map(torch.cat, zip(*(rows for _, rows in scenario.changes), strict=True))]
+    uq = _fitted(scenario)
+    pool = [*map(torch.cat, zip(*(rows for _, rows in scenario.changes), strict=True))]
     alarms = {"Monitor": 0, "KS": 0}
     for seed in range(QUIET_STREAMS):
         reference, (x, _), _ = split(_shuffled(*pool, seed), QUIET_REFERENCE, QUIET_ROWS)

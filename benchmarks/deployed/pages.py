@@ -111,12 +111,11 @@ def monitoring(folder: Path) -> Figure:
     for ax, (scenario, unit) in zip(figure.subplots(1, 3, width_ratios=[3, 2, 3]), panels.items(), strict=True):
         changes = results.get(scenario, {}).get("changes", {})
         if "CIFAR" in scenario:
-            shown, positions = sorted(changes.values(), key=lambda c: -c["accuracy"]), range(1, len(changes) + 1)
+            shown = sorted(changes.values(), key=lambda c: -c["accuracy"])
+            positions = range(1, len(changes) + 1)
         else:
-            shown, positions = (
-                [*changes.values()],
-                [int(name.removeprefix("batch ").removesuffix("000")) for name in changes],
-            )
+            shown = [*changes.values()]
+            positions = [int(name.removeprefix("batch ").removesuffix("000")) for name in changes]
         ends = 100 * np.reshape([change["intervals"]["Monitor"] for change in shown], (-1, 2))
         ax.fill_between(positions, *ends.T, color=OURS, alpha=0.15, linewidth=0)
         ax.plot(positions, [100 * change["accuracy"] for change in shown], color="black", label="True accuracy")

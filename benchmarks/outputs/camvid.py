@@ -42,10 +42,8 @@ def _train(model: nn.Module, x: Tensor, y: Tensor) -> None:
     rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, 6e-3, total_steps=STEPS, pct_start=0.1)
     model.to(memory_format=torch.channels_last)
     for step in range(STEPS):
-        rows, (top, left) = (
-            torch.randint(len(x), (BATCH,)),
-            (torch.randint(s - CROP + 1, (BATCH,)) for s in x.shape[2:]),
-        )
+        rows = torch.randint(len(x), (BATCH,))
+        top, left = (torch.randint(s - CROP + 1, (BATCH,)) for s in x.shape[2:])
         crops = [(i, ..., slice(a, a + CROP), slice(b, b + CROP)) for i, a, b in zip(rows, top, left, strict=True)]
         images, masks = (torch.stack([v[crop].flip(-1) if step % 2 else v[crop] for crop in crops]) for v in (x, y))
         F.cross_entropy(model(images.contiguous(memory_format=torch.channels_last)), masks).backward()

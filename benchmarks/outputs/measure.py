@@ -144,7 +144,8 @@ def labels(folder: Folder) -> Figures:
     uq, model, rows = fitted(task, "multilabel"), task.model, [*task.test, *task.ood["CLINC150"]]
     bank = F.normalize(torch.cat([features for _, features in passes(model, model.classifier, task.train)]))
     logits, features = map(torch.cat, zip(*passes(model, model.classifier, rows), strict=True))
-    result, y = uq.predict_uncertainty(rows), torch.cat([batch["labels"] for batch in task.test]).float()
+    result = uq.predict_uncertainty(rows)
+    y = torch.cat([batch["labels"] for batch in task.test]).float()
     scores = {
         "Max logit": -logits.amax(1),
         "JointEnergy": -F.softplus(logits).sum(1),

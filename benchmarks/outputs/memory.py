@@ -45,7 +45,9 @@ def memory() -> dict[str, Any]:
     torch.manual_seed(0)
     light = [nn.Conv2d(3, 32, 4, 4), nn.ReLU(), nn.Conv2d(32, 64, 2, 2), nn.ReLU(), nn.Conv2d(64, CLASSES, 1)]
     models = {"U-Net": UNet(CLASSES), "stride 8": nn.Sequential(*light, nn.Upsample(scale_factor=8, mode="bilinear"))}
-    x, uq, added = torch.rand(1, 3, *SIZE), DirichletDistiller(task="pixels", random_state=0, verbose=False), {}
+    x = torch.rand(1, 3, *SIZE)
+    uq = DirichletDistiller(task="pixels", random_state=0, verbose=False)
+    added = {}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # of the made-up data
         for name, model in models.items():

@@ -39,7 +39,8 @@ def wnut_task(folder: Folder) -> tuple[Task, list[Tensor]]:
     """The task, and for each test batch the words that are products, groups or creative works."""
     from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(TAGGER), AutoModelForTokenClassification.from_pretrained(TAGGER)
+    tokenizer = AutoTokenizer.from_pretrained(TAGGER)
+    model = AutoModelForTokenClassification.from_pretrained(TAGGER)
     parts = []
     for part, rows in {"train": 1000, "dev": 600, "test": 1287}.items():
         table = pd.read_csv(folder.path / f"wnut17-{part}.csv", keep_default_na=False).sample(rows, random_state=0)
@@ -63,7 +64,8 @@ def goemotions_task(folder: Folder) -> Task:
     def fit(head: nn.Module) -> None:
         with torch.no_grad():
             x = torch.cat([model(batch["input_ids"], batch["attention_mask"]) for batch in train])
-        y, optimiser = torch.cat([b["labels"] for b in train]).float(), torch.optim.AdamW(head.parameters(), 1e-2)
+        y = torch.cat([b["labels"] for b in train]).float()
+        optimiser = torch.optim.AdamW(head.parameters(), 1e-2)
         for _ in range(300):
             F.binary_cross_entropy_with_logits(head(x), y).backward()
             optimiser.step()

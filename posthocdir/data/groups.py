@@ -97,7 +97,8 @@ def grouped(data: Any, **given: Any) -> Grouped:
         loader, (data, indices) = data, unshuffled(data)
         for column in by_row:
             if indices is not None and column.given == len(loader.dataset):
-                column.waiting, column.given = deque(np.array(column.waiting)[indices].tolist()), len(indices)
+                column.waiting = deque(np.array(column.waiting)[indices].tolist())
+                column.given = len(indices)
     return Grouped(data, values)
 
 

@@ -147,7 +147,7 @@ def _prepared(inputs: Any, examples: list[Example], tags: bool) -> Prepared:
         inputs = {key: x for key, x in inputs.items() if key not in ("offset_mapping", "special_tokens_mask")}
     if all(example.label is None for example in examples):
         return Prepared(inputs, None, examples, extra)
-    labels = [UNLABELLED if example.label is None else example.label for example in examples]
+    labels: list[Any] = [UNLABELLED if example.label is None else example.label for example in examples]
     labels = [label.tolist() if is_array(label) and np.ndim(label) < 2 else label for label in labels]
     if "words" in extra:
         labels = [*map(_on_first_pieces, examples, labels, extra["words"].tolist(), extra["offsets"][..., 0].tolist())]
@@ -176,7 +176,8 @@ def _on_first_pieces(example: Example, labels: list, words: list[int], starts: l
             )
             - 1
         ).tolist()
-        count, words = len(begins), [-1 if word < 0 else own for word, own in zip(words, spaced, strict=True)]
+        count = len(begins)
+        words = [-1 if word < 0 else own for word, own in zip(words, spaced, strict=True)]
     else:
         count = len(example.item)
     if len(labels) != count:

@@ -120,8 +120,10 @@ class Reservoir:
         if self.count > self.capacity:
             self.cutoff = float(torch.cat(self.ranks).kthvalue(self.capacity).values)
             for i, ranks in enumerate(self.ranks):  # in place, to free each old batch at once
-                self.batches[i], self.ranks[i] = self.batches[i].take(ranks <= self.cutoff), ranks[ranks <= self.cutoff]
-            self.batches, self.ranks = [b for b in self.batches if len(b)], [r for r in self.ranks if len(r)]
+                self.batches[i] = self.batches[i].take(ranks <= self.cutoff)
+                self.ranks[i] = ranks[ranks <= self.cutoff]
+            self.batches = [b for b in self.batches if len(b)]
+            self.ranks = [r for r in self.ranks if len(r)]
             self.count = self.capacity
 
     def rows(self) -> Rows:

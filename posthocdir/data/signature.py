@@ -48,7 +48,8 @@ class Signature(FittedModule):
     def of(cls, model: nn.Module, **fields: Any) -> "Signature":
         if isinstance(model, torch.jit.ScriptModule):
             arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
-            names, required = [a.name for a in arguments], sum(not a.has_default_value() for a in arguments)
+            names = [a.name for a in arguments]
+            required = sum(not a.has_default_value() for a in arguments)
             any_keyword = False
         else:
             parameters = inspect.signature(model.forward, **UNEVALUATED).parameters.values()

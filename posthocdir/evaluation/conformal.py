@@ -135,16 +135,15 @@ def class_thresholds(
 
     Each class takes the highest threshold that any of the `subgroups` needs. All share the chance 1 − `confidence`.
     """
-    rows, subgroups = (
-        np.arange(len(y)) if rows is None else rows,
-        np.zeros(len(y), int) if subgroups is None else subgroups,
-    )
+    rows = np.arange(len(y)) if rows is None else rows
+    subgroups = np.zeros(len(y), int) if subgroups is None else subgroups
     members: dict[int | None, np.ndarray] = {None: np.arange(len(y))}
     if class_conditional:
         members = dict(enumerate(np.split(y.argsort(), np.bincount(y, minlength=len(names)).cumsum()[:-1])))
     # A threshold fails only if it is under that of the hardest subgroup, so the subgroups need not share the chance
     miss = None if confidence is None else (1 - confidence) / max(sum(map(bool, map(len, members.values()))), 1)
-    found, levels = Thresholds(np.full(len(names), ALWAYS), {}, []), np.broadcast_to(coverage, len(names))
+    found = Thresholds(np.full(len(names), ALWAYS), {}, [])
+    levels = np.broadcast_to(coverage, len(names))
     for label, own in members.items():
         level, needs = float(levels[label or 0]), {}
         for subgroup in np.unique(subgroups).tolist():

@@ -95,7 +95,8 @@ class HeldOut:
     @cached_property
     def temperature(self) -> float:
         """That of the model's own logits, or 1 if the labels may not set one."""
-        choices, labels = self.network.task.likelihood.choices(self.activations.logits, -1), self.calibration_labels
+        choices = self.network.task.likelihood.choices(self.activations.logits, -1)
+        labels = self.calibration_labels
         return softmax_temperature(choices.flatten(0, -2), None if labels is None else labels.flatten())
 
     def seen_by(self, network: Network) -> "HeldOut":
@@ -158,5 +159,6 @@ class FitContext:
         """Without the rows that have no label, for a method that needs them."""
         if not self.rows.labelled:
             raise ValueError(f"{who} needs labels, and the data has none. Pass batches of (inputs, labels).")
-        rows, held = self.rows.only_labelled(), self.held.only_labelled() if self.held.labelled else self.held
+        rows = self.rows.only_labelled()
+        held = self.held.only_labelled() if self.held.labelled else self.held
         return self if rows is self.rows and held is self.held else replace(self, rows=rows, held=held)

@@ -58,13 +58,15 @@ def warn_if_memorised(context: FitContext, reference: Reference | None, mislabel
         # Most of a row's many predictions are plain background, which any model gets right
         limit = MEMORISED_ERROR * (1 if labelled else 4) / (1 if single else 5)
         suspect = error <= limit and context.held is not context.rows
-        rows, cure = "training rows that set the is_ood threshold: it makes next to no errors on them", CURE
+        rows = "training rows that set the is_ood threshold: it makes next to no errors on them"
+        cure = CURE
     elif (
         not context.pooled
         and (share := share_copied(context.held, context.rows)) > COPIED_SHARE
         and len(context.rows) > 1
     ):
-        suspect, rows = True, f"validation rows: {share:.0%} or more of them are copies of training rows"
+        suspect = True
+        rows = f"validation rows: {share:.0%} or more of them are copies of training rows"
         cure = f"{CURE} If you oversample, do it after the split."
     else:
         suspect = (context.network.origin == "given" or context.network.signature.stored) and len(
@@ -144,10 +146,8 @@ def warn_if_no_softmax(context: FitContext, declared: bool) -> None:
     labelled = context.held.labelled or context.rows.labelled
     if declared or labelled or network.output != "logits" or not network.task.single:
         return
-    logits, stated = (
-        context.held_out.activations.logits.clamp_min(-1e4),
-        getattr(getattr(network.model, "config", 0), "problem_type", 0),
-    )
+    logits = context.held_out.activations.logits.clamp_min(-1e4)
+    stated = getattr(getattr(network.model, "config", 0), "problem_type", 0)
     if stated in ("regression", "multi_label_classification"):
         why = "its configuration says so"
     elif len(logits) < FEWEST_ROWS or stated == "single_label_classification":

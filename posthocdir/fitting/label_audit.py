@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import Counter
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -29,7 +30,7 @@ class LabelAudit:
         self.pairs: tuple[Counter, Counter] = Counter(), Counter()  # of (label, prediction), in two halves of the rows
         self.present = np.zeros((2, len(classes)), int)  # how many rows have each class labelled, and predicted
         self.void = np.zeros(len(classes))  # predictions where there is no label
-        self.others: Counter = Counter()  # how often each other item of the batches agrees with the predictions
+        self.others: Any = Counter()  # how often each other item of the batches agrees with the predictions
         self.rows = self.count = 0  # with a label, and their labelled predictions
 
     def add(self, outputs: Arrays, batch: Batch | None = None) -> None:
@@ -108,7 +109,8 @@ class LabelAudit:
         used = sorted({index for pair in self._total for index in pair})
         if not 1 < len(used) <= MOST_MATCHED:
             return None
-        place, counts = dict(zip(used, range(len(used)), strict=True)), np.zeros((2, len(used), len(used)))
+        place = dict(zip(used, range(len(used)), strict=True))
+        counts = np.zeros((2, len(used), len(used)))
         for half, pairs in enumerate(self.pairs):
             for (y, predicted), weight in pairs.items():
                 counts[half, place[y], place[predicted]] = weight

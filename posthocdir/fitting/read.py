@@ -17,12 +17,11 @@ from torch import Tensor, nn
 from ..data import stream
 from ..data.batch import Batch, check_inputs, has_gaps
 from ..data.batches import NO_ROWS, MisreadError, holds_rows, is_one_shot
-from ..data.columns import TABLE_CHECKS, Checked
 from ..data.duplicates import first_of_each, keyed
 from ..data.groups import Grouped, grouped, held_groups
 from ..data.rows import Reservoir, Rows
 from ..data.signature import Signature
-from ..data.tables import Table
+from ..data.tables import TABLE_CHECKS, Checked, Table
 from ..data.values import is_array, row_count
 from ..models.activations import Activations
 from ..models.built_in import Precomputed, table_network
@@ -155,7 +154,8 @@ class Reader:
         """Train a new network on (x, y). Returns its context, the rows it was trained on, and ones that it was not."""
         if factory is not None and not callable(factory):
             raise not_a_model(factory)
-        units, apart = grouped(x, groups=groups).values.get("groups"), [groups] if isinstance(groups, str) else []
+        units = grouped(x, groups=groups).values.get("groups")
+        apart = [groups] if isinstance(groups, str) else []
         if units is not None and apart:
             units.read(x)
             x = x.drop(columns=apart)
@@ -177,12 +177,10 @@ class Reader:
             units.check_used()
             held = held_groups(units, self.settings.validation_fraction)(codes).numpy()
             _check_split(held.any() and not held.all())
-            validation, x, y, table = (
-                grouped(Checked((x[held], y[held])), groups=codes[held]),
-                x[~held],
-                y[~held],
-                table.where(~held),
-            )
+            validation = grouped(Checked((x[held], y[held])), groups=codes[held])
+            x = x[~held]
+            y = y[~held]
+            table = table.where(~held)
         elif validation is None:
             held, spare = table.hold_back(self.settings.validation_fraction)
             validation = Checked((x[held], y[held]) if held.any() else (x, y))
@@ -230,7 +228,8 @@ class Reader:
         widest = {Need.SUMMARY: CHEAP_SQUARE, Need.SQUARES: MAX_SQUARE}.get(need)
         summary = None if widest is None else Summary(network, widest)
         kept = _KeptRows(context, need)
-        batches, split = small_batches(network, checked(network, batches)), validation is None and not context.pooled
+        batches = small_batches(network, checked(network, batches))
+        split = validation is None and not context.pooled
         if split and context.groups is not None:
             batches, split = self._without_held_groups(context, batches), False
 
@@ -264,10 +263,8 @@ class Reader:
     def _without_held_groups(self, context: FitContext, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The training rows. Those of some whole groups are left in `context` as its held-out ones."""
         assert context.groups is not None
-        is_held, reservoir = (
-            held_groups(context.groups, self.settings.validation_fraction),
-            _held_reservoir(context.network),
-        )
+        is_held = held_groups(context.groups, self.settings.validation_fraction)
+        reservoir = _held_reservoir(context.network)
         others = 0
         for batch in batches:
             if (held := is_held(batch.extra["groups"])).any():

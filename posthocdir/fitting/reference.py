@@ -58,7 +58,8 @@ def row_means_of(outputs: Arrays) -> Arrays:
 
 def signals_of(outputs: Arrays, means: Arrays) -> np.ndarray:
     """The score, the entropy, any causes and any classes' probabilities, by row."""
-    score, causes = outputs.get("own_score", outputs["score"]), [outputs["causes"]] if "causes" in outputs else []
+    score = outputs.get("own_score", outputs["score"])
+    causes = [outputs["causes"]] if "causes" in outputs else []
     return np.column_stack([score, means["total"], *causes, _watched_probabilities(means["probs"])]).astype(np.float32)
 
 

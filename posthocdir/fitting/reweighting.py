@@ -39,11 +39,9 @@ def fit_vector_scaling(probs: Tensor, logits: Tensor, y: Tensor, likelihood: Cat
     a standard error of the best, so with few rows or many classes nothing changes.
     """
     x = logits.clamp(-100, 100) if likelihood.independent else centred(logits)
-    middle, spread, base = (
-        x.mean(0),
-        (x - x.mean(0)).square().mean().sqrt().clamp_min(1e-6),
-        probs.clamp_min(1e-30).log(),
-    )
+    middle = x.mean(0)
+    spread = (x - x.mean(0)).square().mean().sqrt().clamp_min(1e-6)
+    base = probs.clamp_min(1e-30).log()
 
     def scaling(values: Tensor) -> VectorScaling:
         slopes, offsets = values[1:].view(2, -1)

@@ -44,7 +44,9 @@ class RowScore(FittedModule):
         return top + self.softness * mass.log(), mask.flatten(1).float().sum(1).clamp_min(1).log()
 
     def forward(self, scores: Tensor, mask: Tensor) -> Tensor:
-        (pooled, size), (low, high), (under, within, over) = self.pooled(scores, mask), self.sizes, self.slopes
+        pooled, size = self.pooled(scores, mask)
+        low, high = self.sizes
+        under, within, over = self.slopes
         return pooled - under * (size - low).clamp_max(0) - within * size.clamp(low, high) - over * (size - high).relu()
 
 

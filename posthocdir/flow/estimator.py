@@ -128,7 +128,8 @@ class DirichletEstimator(UncertaintyEstimator):
         return self
 
     def _flow_context(self, data: Any, validation: Any, need: Need) -> FitContext:
-        reader, context = Reader(self), FitContext(self.predictor_.network, self.classes_, self.verbose, data)
+        reader = Reader(self)
+        context = FitContext(self.predictor_.network, self.classes_, self.verbose, data)
         context.rows, held = getattr(self, "_memory", (Rows(), Rows()))
         context.limit = context.rows.limit
         if data is not None:

@@ -81,7 +81,8 @@ def abstention_rule(
         raise ValueError(
             f"costs= orders the rows by their expected cost, so measure={measure!r} would be ignored. Leave it out."
         )
-    measure, as_spans = "cost" if costed else measure, finds_spans(predictor) and targets["error_rate"] is not None
+    measure = "cost" if costed else measure
+    as_spans = finds_spans(predictor) and targets["error_rate"] is not None
     score_margin = partial(with_margin, tie=tie_margin(predictor.observed))
     margin = partial(score_margin, of_probability=measure in ("max_probability", "risk"))
     inside = _ranked(rows, measure, as_spans)[0]
@@ -173,7 +174,8 @@ def _thresholds(
             value, binds, short = _covering_threshold(measure, coverage, units, subgroups, alone=len(cells) == 1)
         too_few += [(cell, *pair) for pair in short]
         if value is not None:
-            values[slice(None) if cell is None else cell_of == cell], binding[cell] = margin(value), binds
+            values[slice(None) if cell is None else cell_of == cell] = margin(value)
+            binding[cell] = binds
     if not binding:
         raise unmet(error_rate, confidence, *min(failures))
     notes = rows.subgroup_notes(binding, too_few)

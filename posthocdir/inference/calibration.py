@@ -172,7 +172,8 @@ class _PositionScores:
         scores, mask, label = outputs["position_score"], outputs["mask"], outputs["label"]
         self.maps.append((torch.tensor(scores), torch.tensor(mask)))
         labelled = (outputs["y"] != UNLABELLED).reshape(*mask.shape, -1).any(-1) if "y" in outputs else mask
-        used, share = mask if self.all_familiar else labelled, JUDGED_POSITIONS / self.rows / mask[0].size
+        used = mask if self.all_familiar else labelled
+        share = JUDGED_POSITIONS / self.rows / mask[0].size
         used = used if share >= 1 else used & (draws.rand(used.shape).numpy() < share)
         found = {"score": scores[used], "labelled": labelled[used], "row": self.count + used.nonzero()[0]}
         self.familiar.append(found | {"label": label[used] if label.shape == mask.shape else 0 * found["row"]})
@@ -198,7 +199,7 @@ class _PositionScores:
             return max(levels) + tie * abs(max(levels)) if levels else None
 
         everything = np.ones(len(values), bool)
-        common = threshold(everything) or threshold(everything, 1)
+        common = threshold(everything) or threshold(everything, 1) or 0.0
         own = {
             label: level
             for label in np.unique(found["label"])
@@ -220,7 +221,8 @@ def _covering(predictor: Predictor, training: Rows, held: int) -> Predictor:
 
     Validation rows from one video or one document are nearly one row, and their scores hardly vary.
     """
-    rate, batches = predictor.false_alarm_rate, small_batches(predictor.network, training.sample(CHECKED_ROWS))
+    rate = predictor.false_alarm_rate
+    batches = small_batches(predictor.network, training.sample(CHECKED_ROWS))
     scores = predictor.collected(batches, ["score"])["score"]
     flagged = int((scores > predictor.threshold).sum())
     over = min(2 * rate * (held + 1), held)  # so many of the `held` rows over the threshold would give twice the rate

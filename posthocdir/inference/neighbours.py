@@ -21,7 +21,8 @@ class Nearest:
 
     def __init__(self, queries: Tensor, k: int) -> None:
         self.queries, self.k, self.count = queries, k, 0
-        self.distances, self.indices = torch.empty(len(queries), 0), torch.empty(len(queries), 0, dtype=torch.long)
+        self.distances = torch.empty(len(queries), 0)
+        self.indices = torch.empty(len(queries), 0, dtype=torch.long)
 
     def add(self, rows: Tensor) -> Tensor:
         """Returns where each neighbour came from: its place among the earlier neighbours and then `rows`."""
@@ -46,10 +47,8 @@ def find_neighbours(predictor: Predictor, queries: Iterable[Batch], data: Iterab
     for batch in data:
         batch = batch if predictor.network.task.single else replace(batch, y=None)  # no one label stands for the row
         kept, given = nearest.add(predictor.place(batch)), batch.labels.cpu()
-        labels, labelled = (
-            torch.cat([labels, given.expand(len(labels), -1)], 1).gather(1, kept),
-            labelled or batch.y is not None,
-        )
+        labels = torch.cat([labels, given.expand(len(labels), -1)], 1).gather(1, kept)
+        labelled = labelled or batch.y is not None
     if nearest.count < k:
         raise ValueError(f"k={k} is more than the {nearest.count} rows of data. Pass a smaller k.")
     names, missing = predictor.classes[labels.clamp_min(0).numpy()], (labels == UNLABELLED).numpy()

@@ -50,7 +50,8 @@ class Located(NamedTuple):
 def _representatives(held: Tensor, width: float) -> tuple[Tensor, Tensor]:
     """At most `MOST_HELD` rows with no near-copies among them, and for each row the one that it copies, or −1."""
     tried = torch.arange(0, len(held), -(-len(held) // (2 * MOST_HELD)))
-    near, kept = (squared_distances(held[tried], held[tried]) <= NEAR_COPY * width).numpy(), []
+    near = (squared_distances(held[tried], held[tried]) <= NEAR_COPY * width).numpy()
+    kept: list[int] = []
     for row in range(len(tried)):
         if not near[row, kept].any():
             kept.append(row)
@@ -107,7 +108,8 @@ def fit_source(rows: Located, sketches: Tensor, held: Tensor) -> Source:
     for fold in range(FOLDS):
         distances[folds == fold] = fit_cloud(points[folds != fold])(points[folds == fold])
     likeness, _, left_out = fit_kernel(held, held[:0], sketches, torch.ones(count))
-    slope, measures = PENALTY / max(LIKE * float(left_out.median()), 1e-3), torch.stack([distances, levels], 1)
+    slope = PENALTY / max(LIKE * float(left_out.median()), 1e-3)
+    measures = torch.stack([distances, levels], 1)
     # Each row against the mean, the spread and the highest causes of the others
     offsets = measures - measures.mean(0)
     spreads = ((offsets.square().sum(0) - offsets.square() * count / (count - 1)) / (count - 2)).clamp_min(0).sqrt()
@@ -145,7 +147,8 @@ def _shrunk(levels: tuple[np.ndarray, np.ndarray], z: tuple[np.ndarray, np.ndarr
     (inside, outside), best = levels, (0.0, 0.0, 0.0)
     other, before = np.quantile(inside, OTHER_KINDS), _ranks(inside, outside)
     # The next familiar row may look more like the outliers than any so far, so one such row is added
-    inside, z = np.r_[inside, np.median(inside)], (np.r_[z[0], max(z[0].max(), np.quantile(z[1], 0.75))], z[1])
+    inside = np.r_[inside, np.median(inside)]
+    z = (np.r_[z[0], max(z[0].max(), np.quantile(z[1], 0.75))], z[1])
 
     def outscored(values: np.ndarray) -> np.ndarray:
         return np.stack([_ranks(kind, values) for kind in other])

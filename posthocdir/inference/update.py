@@ -81,7 +81,8 @@ def _latest(old: Tensor, new: Tensor) -> Tensor:
 
 def _with_outliers(taught: Taught, sketches: Tensor, levels: Tensor) -> Taught:
     """Each row once, since a copy would vouch for it in cross-validation."""
-    sketches, levels = torch.cat([taught.outliers.cpu(), sketches]), torch.cat([taught.outlier_levels.cpu(), levels])
+    sketches = torch.cat([taught.outliers.cpu(), sketches])
+    levels = torch.cat([taught.outlier_levels.cpu(), levels])
     first = torch.tensor(np.sort(np.unique(np.c_[sketches, levels.round(decimals=1)], axis=0, return_index=True)[1]))
     return taught.replaced(outliers=sketches[first][-MOST_KEPT:], outlier_levels=levels[first][-MOST_KEPT:])
 
@@ -90,7 +91,9 @@ def taught(predictor: Predictor, earlier: Correction | None, news: News, rescale
     """With what `earlier` knew and `news` adds. `rescale` says that the method's own score has changed."""
     if earlier is None and news.familiar is None and news.outliers is None:
         return predictor
-    plain, reference, pooled = predictor.replaced(correction=None), predictor.reference, predictor.row_score is not None
+    plain = predictor.replaced(correction=None)
+    reference = predictor.reference
+    pooled = predictor.row_score is not None
     assert reference is not None
     correction = _blank(reference, pooled) if earlier is None else earlier
     scale = _scale(reference.signals[:, 0].cpu(), pooled) if rescale else correction.scale
@@ -100,7 +103,8 @@ def taught(predictor: Predictor, earlier: Correction | None, news: News, rescale
         known = known.replaced(floor=predictor.threshold, held_beyond=None)
     if news.validation is not None and sources:  # those rows may come from the approved sources too
         rows, device = _locate(plain, scale, news.validation.rows), predictor.network.device
-        points, levels, causes = (None if x is None else x.to(device) for x in rows)
+        points, levels = rows.points.to(device), rows.levels.to(device)
+        causes = None if rows.causes is None else rows.causes.to(device)
         beyond = torch.stack([source.beyond(points, sketch(points), levels, causes) for source in sources], 1)
         known = known.replaced(held_beyond=beyond.cpu()[rows.levels.argsort(stable=True)])
     if news.familiar is not None:
@@ -120,7 +124,10 @@ def _with_thresholds(plain: Predictor, correction: Correction) -> Predictor:
     excuses. Each source's cut lets its own rows pass at that rate too. The outliers' lift comes last, and raises the
     threshold by as much as it raises the held-out rows.
     """
-    reference, known, scale, rate = plain.reference, correction.taught, correction.scale, plain.false_alarm_rate
+    reference = plain.reference
+    known = correction.taught
+    scale = correction.scale
+    rate = plain.false_alarm_rate
     assert reference is not None and reference.sketches is not None and known is not None
     scores, tie = reference.signals[:, 0].cpu(), tie_margin(plain.observed)
     floor = alarm_threshold(scores.numpy(), rate, tie=tie) if known.floor is None else known.floor

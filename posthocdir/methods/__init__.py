@@ -8,11 +8,10 @@ from .evidential import Evidential
 from .knn import KNN, NeighbourHead
 from .knowledge_distiller import KnowledgeDistiller
 from .mahalanobis import Mahalanobis, MahalanobisHead
-from .post_net import DensityHead, PostNet
+from .post_net import DensityHead, PostNet, RadialFlow
 from .prior_net import PriorNet
 from .refined_laplace import RefinedLaplace, WeightSamples
 from .shared.heads import ConcentrationHead, FeatureScale
-from .shared.radial import RadialFlow
 from .sngp import SNGP, FourierHead
 from .softmax import Softmax, SoftmaxHead
 

@@ -19,7 +19,7 @@ from ..models.network import Network
 from ..runtime.arguments import check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import CentredHead, categorical
-from .shared.limits import check_size
+from .shared.settings import check_size
 
 
 class MixtureHead(CentredHead):

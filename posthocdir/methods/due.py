@@ -23,7 +23,7 @@ from ..runtime.precision import has_float64, like, wide
 from ..teachers.laplace.kronecker import antithetic_noise
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import LOGIT_PRIOR_SCALE, CentredHead, FeatureScale, count_single, squared_distances
-from .shared.limits import check_size
+from .shared.settings import check_size
 
 MIN_INDUCING = 20
 
@@ -60,7 +60,8 @@ def variational_process(points: Tensor, n_classes: int, length_scale: float) -> 
             values = gp.variational.CholeskyVariationalDistribution(len(points), batch_shape=torch.Size([n_classes]))
             super().__init__(gp.variational.VariationalStrategy(self, points, values))
             self.kernel = gp.kernels.ScaleKernel(gp.kernels.RBFKernel())
-            self.kernel.base_kernel.lengthscale, self.kernel.outputscale = length_scale, LOGIT_PRIOR_SCALE**2
+            self.kernel.base_kernel.lengthscale = length_scale
+            self.kernel.outputscale = LOGIT_PRIOR_SCALE**2
 
         def forward(self, x: Tensor) -> Any:
             return gp.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))

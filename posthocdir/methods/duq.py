@@ -20,7 +20,7 @@ from ..models.network import Network
 from ..runtime.arguments import check_count, check_fraction, check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import CentredHead, FeatureScale, categorical, count_single, input_spread
-from .shared.limits import check_size
+from .shared.settings import check_size
 
 
 class KernelHead(CentredHead):

@@ -20,9 +20,8 @@ from ..runtime import draws
 from ..runtime.arguments import check_count, check_positive
 from ..teachers.base import PosteriorEstimator
 from ..teachers.laplace.kronecker import KroneckerHead, fit_kronecker, head_weights
-from .shared.limits import check_size
-from .shared.radial import RadialFlow
-from .shared.schedule import schedule_of
+from .post_net import RadialFlow
+from .shared.settings import check_size, schedule_of
 
 TRAINING_SAMPLES = 8
 
@@ -49,7 +48,8 @@ class RefinedPosterior(nn.Module):
         self.register_buffer("class_basis", laplace.class_basis)
         self.register_buffer("spread", torch.cat([laplace.weight_variances, laplace.bias_variances[None]]).sqrt())
         self.register_buffer("mode", self.feature_basis.T @ weights.T @ self.class_basis.T)
-        self.prior_precision, self.flow = prior_precision, RadialFlow.identity(flow_length, weights.numel())
+        self.prior_precision = prior_precision
+        self.flow = RadialFlow.identity(flow_length, weights.numel())
 
     def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
         """Antithetic draws of θ − θ₀, and their estimate of KL(posterior ‖ prior), up to a constant."""

@@ -18,7 +18,7 @@ from ..models.network import Network
 from ..runtime.arguments import check_count, check_positive
 from .shared.fine_tuning import FineTuned, Objective
 from .shared.heads import LOGIT_PRIOR_SCALE, FeatureScale, categorical
-from .shared.limits import check_size
+from .shared.settings import check_size
 
 
 class FourierHead(Head):

@@ -144,9 +144,9 @@ def _choose_map(probe: Probe, task: str, head: str | None) -> tuple[Place, str]:
         for place, style in styles.items()
     }
     maps = {place: x for place, x in maps.items() if x.shape[1] == maps[first].shape[1]}
-    given = None if head is None else probe.call_named(head, "head=").output
-    if given is not None and given.shape[:2] == maps[first].shape[:2] and given.ndim == maps[first].ndim:
-        best = max(maps, key=lambda place: (map_likeness(given.float(), maps[place]), maps[place].numel()))
+    named = None if head is None else probe.call_named(head, "head=").output
+    if named is not None and named.shape[:2] == maps[first].shape[:2] and named.ndim == maps[first].ndim:
+        best = max(maps, key=lambda place: (map_likeness(named.float(), maps[place]), maps[place].numel()))
         return best, styles[best]
     finest = [place for place, x in maps.items() if x.numel() == max(map(Tensor.numel, maps.values()))]
     if any(map_likeness(maps[finest[0]], maps[other]) < 0.9 for other in finest):

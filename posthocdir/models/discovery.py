@@ -74,10 +74,8 @@ def inspect_model(
     last = find_last_layer(probe, head, output)
     if task == "tokens" and probe.by_row:
         contract.warn_if_it_decodes(probe, emissions=last.scale is not None and last.output == "logits")
-    features, shape = (
-        last_features(probe, last),
-        next(iter(samples[0].inputs.values())).shape[1:] if probe.by_row else (),
-    )
+    features = last_features(probe, last)
+    shape = next(iter(samples[0].inputs.values())).shape[1:] if probe.by_row else ()
     return Network(
         model=model,
         signature=signature,
@@ -144,7 +142,8 @@ def _taps(probe: Probe, last: LastLayer, layers: list[Reading]) -> dict[str, lis
 
 def _stride(probe: Probe, last: LastLayer, features: Tensor, image: Sequence[int] | None) -> list[int]:
     """That of the features, or for a large enough `image` a longer one."""
-    step, grid = 1, (probe.scores if any(r.slots == "windows" for r in last.readings) else features).shape[2:]
+    step = 1
+    grid = (probe.scores if any(r.slots == "windows" for r in last.readings) else features).shape[2:]
     while image and step ** len(image) < CELL_PIXELS and math.prod(image) >= FEWEST_CELLS * (step + 1) ** len(image):
         step += 1
     return [max(round(a / b), step) for a, b in zip(probe.main.shape[2:], grid, strict=True)]

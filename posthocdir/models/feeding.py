@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..data.batch import Batch, Whole, check_inputs
 from ..data.batches import NO_ROWS, raw_batches
-from ..data.columns import checked_columns, with_checked_names
 from ..data.groups import Grouped, RowValues
 from ..data.items import Prepared, examples_in, is_raw, label_names, prepared_batches, token_places
 from ..data.signature import Signature
+from ..data.tables import checked_columns, with_checked_names
 from ..data.values import is_sequence, is_text, not_a_tensor, row_count
 from ..runtime.arrays import as_array
 from ..tasks.labels import UNLABELLED, renumbered, renumbering
@@ -71,7 +71,8 @@ def read_samples(
     if hasattr(table := data[0] if isinstance(data, tuple) and data else data, "columns"):
         for values in keyed:
             values.read(table)
-        keyed, signature.apart = [], [*signature.apart, *source.keys] if network is None else signature.apart
+        keyed = []
+        signature.apart = [*signature.apart, *source.keys] if network is None else signature.apart
         apart = [
             key for key in (*source.keys, *signature.apart) if key not in getattr(estimator, "feature_names_in_", ())
         ]
@@ -79,7 +80,8 @@ def read_samples(
         data = (table, *data[1:]) if isinstance(data, tuple) else table
     count, ndim = signature.required, None
     if network is not None:
-        count, ndim = len(network.float_inputs), None if network.batching == "opaque" else len(network.input_shape) + 1
+        count = len(network.float_inputs)
+        ndim = None if network.batching == "opaque" else len(network.input_shape) + 1
         batched = True if network.batching == "opaque" else None
     found = raw_batches(checked_columns(estimator, data, reset=network is None), signature, count, ndim, most, batched)
 
@@ -131,10 +133,8 @@ def feed(
 def as_batches(
     network: Network, samples: Samples, classes: np.ndarray | None, ignore_index: Any, most: int | None = None
 ) -> Iterator[Batch]:
-    start, numbers = (
-        0,
-        {} if classes is None else _numbering(samples.label_names, classes, network.signature, ignore_index),
-    )
+    start = 0
+    numbers = {} if classes is None else _numbering(samples.label_names, classes, network.signature, ignore_index)
     for inputs, labels, extra, items in samples.stream:
         rows = None if network.batching == "opaque" else _checked_rows(network, inputs)
         if rows == 0:

@@ -36,7 +36,8 @@ class Prompts:
     def __call__(self, texts: list[str]) -> dict[str, Tensor]:
         if not all(isinstance(text, str) for text in texts):
             raise TypeError("LabelWords classifies strings. Pass a list of them, or (strings, labels).")
-        rows, side = [torch.tensor(self.ids(text)) for text in texts], "left" if self.causal else "right"
+        rows = [torch.tensor(self.ids(text)) for text in texts]
+        side = "left" if self.causal else "right"
         return {
             "input_ids": pad_sequence(rows, True, self.tokenizer.pad_token_id or 0, side),
             "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
@@ -121,7 +122,8 @@ class LabelWords(nn.Module):
         """A causal model's logits for the first token, those for each longer word's others, and its hidden states."""
         order = mask.argsort(dim=1, stable=True)  # padding goes to the left, wherever it was
         ids, mask = ids.gather(1, order), mask.gather(1, order)
-        positions, takes = (mask.cumsum(1) - 1).clamp_min(0), inspect.signature(self.model.forward).parameters
+        positions = (mask.cumsum(1) - 1).clamp_min(0)
+        takes = inspect.signature(self.model.forward).parameters
         longer = [word for word, length in enumerate(self.lengths) if length > 1]
 
         def run(tokens: Tensor, shown: Tensor, places: Tensor, **options: Any) -> Any:
@@ -134,10 +136,8 @@ class LabelWords(nn.Module):
         prompt, rest = run(ids, mask, positions, output_hidden_states=True, use_cache=bool(longer)), {}
         for word in longer:
             tokens = self._tokens(word)[:-1].expand(len(ids), -1)
-            shown, places = (
-                torch.cat([mask, torch.ones_like(tokens)], 1),
-                positions[:, -1:] + torch.ones_like(tokens).cumsum(1),
-            )
+            shown = torch.cat([mask, torch.ones_like(tokens)], 1)
+            places = positions[:, -1:] + torch.ones_like(tokens).cumsum(1)
             rest[word] = run(tokens, shown, places, past_key_values=_copied(prompt.past_key_values)).logits
         return prompt.logits[:, -1], rest, _spread([x[:, -1] for x in prompt.hidden_states], prompt.hidden_states, mask)
 
@@ -148,7 +148,8 @@ class LabelWords(nn.Module):
         start = ids.new_full((len(ids), 1), model.config.decoder_start_token_id)
         longer = [word for word, length in enumerate(self.lengths) if length > 1]
         run = partial(model, encoder_outputs=encoded, attention_mask=mask)
-        answer, rest = run(decoder_input_ids=start, output_hidden_states=True, use_cache=bool(longer)), {}
+        answer = run(decoder_input_ids=start, output_hidden_states=True, use_cache=bool(longer))
+        rest = {}
         for word in longer:
             tokens = self._tokens(word)[:-1].expand(len(ids), -1)
             rest[word] = run(decoder_input_ids=tokens, past_key_values=_copied(answer.past_key_values)).logits

@@ -329,7 +329,8 @@ class Network(FittedModule):
         if self.has_windows:
             scores, maps = self._in_windows(inputs, capture)
         else:
-            scores, maps = self._scores(inputs, capture), {slot: calls[0] for slot, calls in capture.values.items()}
+            scores = self._scores(inputs, capture)
+            maps = {slot: calls[0] for slot, calls in capture.values.items()}
         logits = with_masks(as_logits(scores, self.output))
         parts = [maps[slot] for slot in self.feature_slots] or [
             centred(at_centres(logits, capture.grid) if self.stride else logits)

@@ -42,10 +42,12 @@ def placements(
     axes = [response(along(axis, (torch.arange(size) + 0.5) * count / size)) for axis, (size, count) in sizes]
     found = []
     for unit, row, *coordinates in zip(plain, rows, *axes, strict=True):
-        cell, squares = (row / unit).nan_to_num().long().clamp_max(len(scores) - 1), torch.zeros_like(unit)
+        cell = (row / unit).nan_to_num().long().clamp_max(len(scores) - 1)
+        squares = torch.zeros_like(unit)
         for weighed, count in zip(coordinates, grid, strict=True):
             place = (weighed / unit).nan_to_num()
-            cell, squares = cell * count + place.long().clamp_max(count - 1), squares + (place % 1 - 0.5).square()
+            cell = cell * count + place.long().clamp_max(count - 1)
+            squares = squares + (place % 1 - 0.5).square()
         found.append((cell, (-SHARPNESS * squares).exp() * (unit > 0)))
     return found
 
@@ -55,7 +57,8 @@ def stitched(calls: list[Tensor], places: list[tuple[Tensor, Tensor]], rows: int
     total = calls[0].new_zeros(rows * math.prod(grid), calls[0].shape[1])
     weights = total.new_zeros(len(total), 1)
     for x, (cell, weight) in zip(calls, places, strict=True):
-        values, weight = at_centres(x, cell.shape[1:]).movedim(1, -1).flatten(0, -2), weight.reshape(-1, 1)
+        values = at_centres(x, cell.shape[1:]).movedim(1, -1).flatten(0, -2)
+        weight = weight.reshape(-1, 1)
         total.index_add_(0, cell.flatten(), weight * values)
         weights.index_add_(0, cell.flatten(), weight)
     return (total / weights.clamp_min(1e-30)).view(rows, *grid, -1).movedim(-1, 1)

@@ -62,7 +62,9 @@ class Monitor(VersionedEstimator, BaseEstimator):
 
     def _start(self, estimator: Any, reference: Reference) -> "Monitor":
         classes, network = (predictor := predictor_of(estimator)).classes, predictor.network
-        self.estimator_, self.classes_, self.signals_ = estimator, classes, signal_names(reference, classes)
+        self.estimator_ = estimator
+        self.classes_ = classes
+        self.signals_ = signal_names(reference, classes)
         self.mark_, self.updated_ = predictor.mark, predictor.correction is not None
         self.task_key_, self.ignore_index_ = network.task_key, estimator.ignore_index
         self.state_: Any = Tracker(first_state(reference, len(classes), network.task.single), self.window)
@@ -194,10 +196,8 @@ class Monitor(VersionedEstimator, BaseEstimator):
                 "of an export's outputs, or load it with load(path, model)."
             )
         subject = Subject("estimator", self.estimator_)
-        x, estimator = (
-            subject.transformed(subject.without(x, getattr(self.estimator_, "apart_", ()))),
-            subject.estimator,
-        )
+        x = subject.transformed(subject.without(x, getattr(self.estimator_, "apart_", ())))
+        estimator = subject.estimator
         # Only the reader of the text can put the tag of a word on its tokens
         words = y is not None and self.task_ == "tokens" and preprocess_of(estimator) is not None and are_texts(x)
         for batch in read_batches(estimator, (x, y) if words else x, labels=words):
@@ -322,11 +322,9 @@ class Monitor(VersionedEstimator, BaseEstimator):
             Print it, or save it as a page or as JSON.
         """
         with (tracker := self._tracker).lock:
-            status, history, (window, labelled, _) = (
-                self._status(tracker),
-                self._history(tracker),
-                tracker.recent.sums(),
-            )
+            status = self._status(tracker)
+            history = self._history(tracker)
+            window, labelled, _ = tracker.recent.sums()
             shares = zip(tracker.usual["mix"].tolist(), tracker.mix.tolist(), strict=True)
             blame = {self._name(channel): share for channel, share in enumerate(tracker.test["blame"].tolist())}
             details = Details(blame, tracker.log["marks"], bool(labelled.rows) and is_random_sample(window, labelled))

@@ -130,7 +130,8 @@ class MonitorReport(Document):
         return clock if brief else f"{clock} UTC (row {row:,})"
 
     def _findings(self) -> list[Finding]:
-        status, odds = self._status, f"The chance of ever raising a false alarm is at most {100 * self._rate:g}%."
+        status = self._status
+        odds = f"The chance of ever raising a false alarm is at most {100 * self._rate:g}%."
         if status.since is not None and status.detected_at is not None:
             clock = f", at {self._when(status.detected_at - 1, brief=True)}" if "time" in self._history else ""
             alarm = f"The alarm was raised after {status.detected_at:,} rows{clock}, first by {short(status.causes[0])}"

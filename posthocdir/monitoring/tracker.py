@@ -132,7 +132,8 @@ class Tracker:
 
     def extend(self, rows: Arrays, rate: float) -> None:
         """Take new rows, as `summarise` gives them."""
-        confidence, alignment = rows["confidence"], alignment_of(rows["signals"], int(self.usual["alignment"]))
+        confidence = rows["confidence"]
+        alignment = alignment_of(rows["signals"], int(self.usual["alignment"]))
         # The reference has not seen answers under a prior or costs, so those are taken at their word
         expected = np.where(np.isnan(rows["served"]), expected_right(confidence, alignment, self.usual), rows["served"])
         times = np.fmax.accumulate(np.r_[self.log["clock"], rows.get("times", np.full(len(expected), np.nan))])[1:]

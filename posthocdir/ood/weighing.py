@@ -91,7 +91,8 @@ def _fitted_weights(usual: Tensor, held: Tensor, misleading: Tensor) -> Tensor:
     A copy that misleads the model is the nearest thing to an unfamiliar row that the data offers.
     """
     inside, outside = (z[draws.randint(len(z), (PAIRS,))] for z in (held, misleading))
-    gaps, stiffness = outside - inside, constants.STIFFNESS * (1 + 20 / len(misleading) + 200 / len(held))
+    gaps = outside - inside
+    stiffness = constants.STIFFNESS * (1 + 20 / len(misleading) + 200 / len(held))
 
     def weights(logs: Tensor) -> Tensor:
         return 3 * (usual.log() + logs).softmax(0)

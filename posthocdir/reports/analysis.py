@@ -199,7 +199,8 @@ def _ood_block(record: Record, outside: Tally, resampling: dict[str, Any]) -> Bl
 
 def _mixed_error(share: float, inside: Tally, outside: Tally) -> float:
     """The share of answers that are wrong, in traffic with that `share` of unfamiliar rows."""
-    outlying, units = share * outside.rows["answered"].mean(), inside.cells["count"] @ inside.cells["weight"]
+    outlying = share * outside.rows["answered"].mean()
+    units = inside.cells["count"] @ inside.cells["weight"]
     answered, wrong = ((1 - share) * values.sum() / units + outlying for values in answers(inside))
     return ratio(wrong, answered, "No row is answered.")
 

@@ -92,7 +92,9 @@ def compare(
         Print it, or save it as a page or as JSON.
     """
     subjects = subjects_of(_named(estimators, "estimators"))
-    ood, domains, measure = _named(ood, "ood"), _named(domains, "domains"), "score" if measure is None else measure
+    ood = _named(ood, "ood")
+    domains = _named(domains, "domains")
+    measure = "score" if measure is None else measure
     check_choice(measure, "measure", MEASURES)
     check_choice(error_measure, "error_measure", MEASURES)
     check_count(shift_rows, "shift_rows")

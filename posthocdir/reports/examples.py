@@ -45,7 +45,10 @@ class Gallery:
     """Keeps a few rows of each set, as one estimator sees them."""
 
     def __init__(self, subject: Subject, measure: str, error_measure: str, token_names: TokenNames | None) -> None:
-        self.subject, self.measure, self.error_measure, self.token_names = subject, measure, error_measure, token_names
+        self.subject = subject
+        self.measure = measure
+        self.error_measure = error_measure
+        self.token_names = token_names
         self.task, self.classes = subject.predictor.network.task, subject.predictor.classes.tolist()
         self.extremes: dict[str, list[_Row]] = defaultdict(list)
         self.unfamiliar: dict[str | None, list[_Row]] = defaultdict(list)  # None is the test set
@@ -146,7 +149,8 @@ class Gallery:
             positions = np.flatnonzero(real)
             middle = int(maps["position_score"][positions].argmax())
             positions = positions[max(min(middle - MOST_TOKENS // 2, len(positions) - MOST_TOKENS), 0) :][:MOST_TOKENS]
-            shown, maps = self._tokens(chunk, x, positions), {name: values[positions] for name, values in maps.items()}
+            shown = self._tokens(chunk, x, positions)
+            maps = {name: values[positions] for name, values in maps.items()}
         return {"row": row.rank[1], "flagged": bool(row.outputs["is_ood"]), "shown": shown, "maps": maps}
 
     def _tokens(self, chunk: Chunk, x: Tensor | None, positions: np.ndarray) -> list[str]:
@@ -204,7 +208,8 @@ def _under_maps(x: Tensor | None, maps: Arrays) -> tuple[np.ndarray, Arrays]:
     x = torch.zeros(1, *score.shape) if x is None or x.ndim != score.ndim + 1 else x.float().nan_to_num()
     if score.ndim == 3:
         depth = int(score.max((1, 2)).argmax())
-        x, maps = x[:, (2 * depth + 1) * x.shape[1] // (2 * len(score))], {k: v[depth] for k, v in maps.items()}
+        x = x[:, (2 * depth + 1) * x.shape[1] // (2 * len(score))]
+        maps = {k: v[depth] for k, v in maps.items()}
     size = [max(round(side * min(MAP_SIDE / max(x.shape[1:]), 1)), 1) for side in x.shape[1:]]
     x = F.interpolate((x if len(x) == 3 else x.mean(0).expand(3, -1, -1))[None], size, mode="area")[0]
     image = (255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12)).byte().permute(1, 2, 0).numpy()

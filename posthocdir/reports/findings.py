@@ -141,7 +141,8 @@ def _against(name: str, baseline: str, changes: Block, unit: str) -> Finding:
 
 def _leader(topic: str, what: str, numbers: Block, value: Callable[[Block], float] | str, sign: int = 1) -> Finding:
     """`value` is a function of an estimator's block, or the name of a test metric, which may have an interval."""
-    blocks, read = numbers["estimators"], value if callable(value) else lambda block: block["test"][value] or 0
+    blocks = numbers["estimators"]
+    read = value if callable(value) else lambda block: block["test"][value] or 0
     values = {name: read(block) for name, block in blocks.items()}
     first, second = sorted(values, key=lambda name: -sign * values[name])[:2]
     ends = None if callable(value) else blocks[first]["test"]["intervals"].get(value)
@@ -181,7 +182,8 @@ def _comparison(numbers: Block) -> list[Finding]:
 
 def judged(ours: Block, softmax: Block) -> list[Finding]:
     """The verdicts on one estimator."""
-    test, judges = ours["test"], {"conformal": judge_sets, "abstention": judge_abstention, "by": judge_subgroups}
+    test = ours["test"]
+    judges = {"conformal": judge_sets, "abstention": judge_abstention, "by": judge_subgroups}
     return [
         _accuracy(ours, softmax["test"]),
         _calibration(test, softmax["test"]),

@@ -25,7 +25,9 @@ class Report(Document):
     """
 
     def __init__(self, study: Study, n_resamples: int, seed: int, title: str = TITLE) -> None:
-        self._numbers, self._title, self._shown = analyse(study, n_resamples, seed), title, plotted(study)
+        self._numbers = analyse(study, n_resamples, seed)
+        self._title = title
+        self._shown = plotted(study)
         self._verdicts = [finding._asdict() for finding in findings(self._numbers)]
         self._page: str | None = None
 

@@ -51,7 +51,8 @@ class Layout:
         self.legend = [*map(Key, self.names[:-1], COLOURS), Key(self.names[-1], GREY, dashed=True)]
         self.others = numbers.get("against", {}).get(self.records[0]["name"], {})  # paired with the first
         self.tests = [block["test"] for block in self.blocks]
-        self.unit, (self.lead, self.lead_title) = self.tests[0].get("unit", "row"), lead_of(self.tests[0])
+        self.unit = self.tests[0].get("unit", "row")
+        self.lead, self.lead_title = lead_of(self.tests[0])
         self.under_shift = tuple(dict.fromkeys((self.lead, *tables.UNDER_SHIFT)))
 
     def overlay(self, caption: str, plot: Callable[..., Any], arguments: Sequence[tuple]) -> Figure:
@@ -259,7 +260,8 @@ class Layout:
         )
 
     def maps(self) -> Section:
-        section, names = Section("The most unfamiliar rows", f"As {self.names[0]} sees them. "), self.class_names
+        section = Section("The most unfamiliar rows", f"As {self.names[0]} sees them. ")
+        names = self.class_names
         usual = int(np.argmax([entry.get("places", 0) for entry in self.blocks[0]["per_class"]]))
         for source, rows in self.shown["maps"]:
             section.panels.append(panel := Panel(_set_title(source)))

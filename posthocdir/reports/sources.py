@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..data.batch import BATCH_ROWS, BATCH_VALUES, Batch
 from ..data.batches import NO_ROWS
-from ..data.columns import checked_columns
 from ..data.groups import grouped
 from ..data.items import is_raw
 from ..data.rows import Reservoir, Rows
+from ..data.tables import checked_columns
 from ..data.values import is_array, to_tensor
 from ..inference.reading import read_batches
 from ..runtime.arrays import Arrays
@@ -163,7 +163,9 @@ class TableSource:
             )
         if not (count := _count(x)):
             raise ValueError(NO_ROWS)
-        estimator, self.network, given = subjects[0].estimator, subjects[0].predictor.network, grouped(x, **use.by_row)
+        estimator = subjects[0].estimator
+        self.network = subjects[0].predictor.network
+        given = grouped(x, **use.by_row)
         self.values, columns = given.values, dict.fromkeys(("position", "unit"), np.arange(count))
         for name, values in self.values.items():
             if values.keys:

@@ -101,7 +101,8 @@ class Survey:
 
     def _judged(self, chunk: Chunk, outputs: Arrays) -> Arrays:
         y, likelihood = outputs["y"], self.task.likelihood
-        truth, known = np.where(likelihood.must_cover(y), likelihood.owners(y), NOTHING), y != UNLABELLED
+        truth = np.where(likelihood.must_cover(y), likelihood.owners(y), NOTHING)
+        known = y != UNLABELLED
         unit = chunk.columns["unit"][known.nonzero()[0]]
         return {"unit": unit, "truth": truth[known], "right": (outputs["label"] == y)[known]}
 

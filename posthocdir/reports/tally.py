@@ -109,7 +109,8 @@ class Counting:
     def _add_predictions(self, outputs: Arrays, doubt: np.ndarray) -> None:
         likelihood, known = self.task.likelihood, outputs["y"] != UNLABELLED
         row, y, label = known.nonzero()[0], outputs["y"][known], outputs["label"][known]
-        owner, probs = likelihood.owners(outputs["y"])[known], likelihood.by_class(outputs["probs"][known])
+        owner = likelihood.owners(outputs["y"])[known]
+        probs = likelihood.by_class(outputs["probs"][known])
         truth = np.where(likelihood.must_cover(y), owner, NOTHING)
         said = np.where(label == 1, owner, NOTHING) if likelihood.independent else label
         values = self._values(outputs, known, probs)

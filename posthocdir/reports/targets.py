@@ -39,7 +39,8 @@ def _calibrating(ours: Block, rule: Block, figures: Block) -> float:
 def _target(where: str, figures: Block, name: str, allowed: float, units: float, calibrating: float) -> Target:
     """A unit of many predictions is worth more than one, if there are enough units to see how they vary."""
     worth = figures.get("effective_rows", {}).get(name) if units >= FEWEST_UNITS else None
-    share, scale = 1 - figures[name] if name == "set_coverage" else figures[name], (worth or units) / units
+    share = 1 - figures[name] if name == "set_coverage" else figures[name]
+    scale = (worth or units) / units
     return Target(where, share, allowed, scale * units, scale * calibrating)
 
 
@@ -68,7 +69,9 @@ def _answers(figures: Block) -> tuple[float | None, float | None]:
 def _error_targets(ours: Block, sets: dict[str, Block]) -> tuple[list[Target], list[Target]]:
     rule, whole, by_class = ours["abstention"], [], []
     for where, figures in sets.items() if "error_rate" in rule else ():
-        units, calibrating, allowed = _units(figures), _calibrating(ours, rule, figures), rule["error_rate"]
+        units = _units(figures)
+        calibrating = _calibrating(ours, rule, figures)
+        allowed = rule["error_rate"]
         name = "span_error" if "span_error" in figures else "answer_error"
         if answered := _answers(figures)[0]:
             answering = answered * min(units, figures.get("spans", units))
@@ -157,7 +160,8 @@ def judge_abstention(ours: Block) -> Finding:
         )
     if "error_rate" not in rule:
         return Finding("Abstention rule", verdict, " ".join(details))
-    (whole, by_class), target = _error_targets(ours, sets), f"its target of {rule['error_rate']:.1%} wrong"
+    whole, by_class = _error_targets(ours, sets)
+    target = f"its target of {rule['error_rate']:.1%} wrong"
     whole += [Target("", share, rule["error_rate"], min(rows, _units(test)), _units(rule)) for share, rows in mixed]
     if missed := _missed(whole, by_class):
         worst = f", with {missed[0].share:.1%} {missed[0].where}" * (missed[0] in by_class)

@@ -2,18 +2,12 @@
 
 from collections.abc import Callable
 
-from .legacy import format_1, format_2, monitor
+from .legacy import format_1, format_2
 from .schema import FORMAT_VERSION
-
-
-def _from_2(document: dict) -> None:
-    format_2.migrate(document)
-    monitor.migrate(document)
-
 
 # From each version to the next. A step edits the document in place, keeps the positions of its parts, and knows no
 # class of the package, so that it stays true whatever becomes of them.
-STEPS: dict[int, Callable[[dict], None]] = {1: format_1.migrate, 2: _from_2}
+STEPS: dict[int, Callable[[dict], None]] = {1: format_1.migrate, 2: format_2.migrate}
 
 
 def migrated(document: dict, version: int) -> dict:

@@ -53,7 +53,8 @@ class PickleWriter(Writer):
     def estimator(self, estimator: BaseEstimator, attributes: dict[str, Any] | None = None) -> dict:
         """A subclass of the user's goes under the name of the class that it extends."""
         self.attached.add(id(estimator))  # a reference back to it is left to pickle, which handles cycles
-        attributes, names = vars(estimator) if attributes is None else attributes, estimator._get_param_names()
+        attributes = vars(estimator) if attributes is None else attributes
+        names = estimator._get_param_names()
         settings = {name: self.setting(value) for name, value in attributes.items() if name in names}
         state = {name: value for name, value in attributes.items() if name not in (*names, "_memory")}
         name = next((NAMES[cls] for cls in type(estimator).__mro__ if cls in NAMES), None)

@@ -44,7 +44,8 @@ def fit_adaptive_temperature(names: list[str], clean: Examples, copies: Examples
     if not len(copies.labels):
         return None
     clean, copies = _fewer(clean), _fewer(copies)
-    adaptive, before = AdaptiveTemperature(powers=torch.zeros(len(names), 1)), clean.logits.log_softmax(1)
+    adaptive = AdaptiveTemperature(powers=torch.zeros(len(names), 1))
+    before = clean.logits.log_softmax(1)
 
     def log_probs(rows: Examples, powers: Tensor) -> Tensor:
         return (rows.logits * adaptive(rows.z, powers[:, None])).log_softmax(1)

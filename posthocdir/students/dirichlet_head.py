@@ -149,7 +149,8 @@ def dirichlet_head(student: nn.Module, context: FitContext, support: bool) -> Di
     """All that the head learns from the training rows. It answers once it has been calibrated."""
     network, scores, recipe = context.network, None, constants.RECIPES[context.network.task.name]
     if support:
-        summary, readings = context.summary, [network.readers[slot].reading for slot in network.layer_slots]
+        summary = context.summary
+        readings = [network.readers[slot].reading for slot in network.layer_slots]
         ordinary, weights = ~extreme_rows(summary.sample, "training"), head_weights(network, summary)[0]
         seen, y = summary.sample.take(ordinary), summary.sample_classes[ordinary]
         scores = fit_scores(seen, y, readings, weights, summary.class_counts, recipe.prototypes)
@@ -166,12 +167,12 @@ def dirichlet_head(student: nn.Module, context: FitContext, support: bool) -> Di
 
 
 def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies: Copies | None) -> DirichletHead:
-    task, seen, labels = held_out.network.task, held_out.activations.take(ordinary), held_out.calibration_labels
-    logits, folds, labels = (
-        seen.logits,
-        held_out.positions.extra["fold"][ordinary],
-        None if labels is None else labels[ordinary],
-    )
+    task = held_out.network.task
+    seen = held_out.activations.take(ordinary)
+    labels = held_out.calibration_labels
+    logits = seen.logits
+    folds = held_out.positions.extra["fold"][ordinary]
+    labels = None if labels is None else labels[ordinary]
     heads = [head.cross_fitted(copy.deepcopy(fold).cpu(), held_out, 0) for fold in held_out.fold_heads] or [head]
 
     def raw_scores(rows: Activations, own_folds: Tensor) -> Tensor:
@@ -182,7 +183,8 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
                 found[some] = fitted.scored(rows.take(some)).columns if len(some) else found[:0]
         return found
 
-    held, moved = raw_scores(seen, folds), None if copies is None else raw_scores(copies.seen, folds[copies.source])
+    held = raw_scores(seen, folds)
+    moved = None if copies is None else raw_scores(copies.seen, folds[copies.source])
     if head.scores is None:
         head.level = math.log(head.plain)  # each position gets the teacher's mutual information
     elif head.weighing is None:
@@ -210,5 +212,6 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
     head.temperature = softmax_temperature(clean.logits, clean.labels, clean.flattened)
     if copies is None or moved is None or head.weighing is None:
         return head
-    clean, shifted = examples(logits, held, labels), examples(copies.seen.logits, moved, copies.labels(labels))
+    clean = examples(logits, held, labels)
+    shifted = examples(copies.seen.logits, moved, copies.labels(labels))
     return head.replaced(adaptive=fit_adaptive_temperature(head.weighing.names, clean, shifted))

@@ -46,7 +46,8 @@ def log_information(log_evidence: Tensor, probs: Tensor) -> Tensor:
 
 def matching_log_evidence(probs: Tensor, information: Tensor) -> Tensor:
     """The ln e at which the Dirichlet around `probs` has the given mutual information, by bisection."""
-    low, high = torch.full_like(information, -3.0), torch.full_like(information, -1 - LEAST_LOG_INFORMATION)
+    low = torch.full_like(information, -3.0)
+    high = torch.full_like(information, -1 - LEAST_LOG_INFORMATION)
     for _ in range(11):
         middle = (low + high) / 2
         diffuse = log_information(middle, probs).exp() > information

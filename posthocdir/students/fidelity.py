@@ -15,7 +15,8 @@ MEASURES = ("total", "aleatoric", "epistemic")
 
 def measure_fidelity(answers: Iterable[tuple[Tensor, Tensor]]) -> Fidelity:
     """From pairs of the student's α and the teacher's sampled logits."""
-    parts, note = [], "No row meets the bounds' condition: the Dirichlet is too far from the teacher's samples."
+    parts = []
+    note = "No row meets the bounds' condition: the Dirichlet is too far from the teacher's samples."
     for alpha, logits in answers:
         student, teacher = summarise(alpha), summarise_samples(logits)
         _, samples, classes = logits.shape

@@ -119,10 +119,8 @@ def kept_rows(sample: Activations, count: int, mixed: bool) -> Activations:
     first, second = (rows.take(draws.randint(len(rows.logits), (count,))) for _ in range(2))
     share = 0.6 * draws.rand(count, 1)
     masked = torch.minimum(first.logits, second.logits) == MASKED
-    logits, features = (
-        first.logits.lerp(second.logits, share).where(~masked, first.logits),
-        first.features.lerp(second.features, share),
-    )
+    logits = first.logits.lerp(second.logits, share).where(~masked, first.logits)
+    features = first.features.lerp(second.features, share)
     return Activations.join([rows, first._replace(logits=logits, features=features)])
 
 

@@ -95,7 +95,9 @@ def harmless_augmentation(network: Network, rows: Rows) -> Augmentation:
 
 def _mixed(batch: Batch, network: Network) -> Batch:
     """Each row, moved up to halfway to another."""
-    partners, weights, inputs = draws.randperm(len(batch)), draws.rand(len(batch)) / 2, dict(batch.inputs)
+    partners = draws.randperm(len(batch))
+    weights = draws.rand(len(batch)) / 2
+    inputs = dict(batch.inputs)
     for key, x in batch.inputs.items():
         if key != network.padding.key(batch.inputs) and (x.is_floating_point() or all(network.float_inputs)):
             wide = x if x.dtype is torch.float64 else x.float()

@@ -1,7 +1,7 @@
-"""What this library's teachers share as estimators."""
+"""What any teacher must offer, and what this library's teachers share as estimators."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -9,6 +9,24 @@ from ..base import UncertaintyEstimator
 from ..data.batch import check_inputs
 from ..inference.reading import one_class_predictor, read_batches
 from ..inference.sampling import posterior_logits
+
+
+@runtime_checkable
+class Teacher(Protocol):
+    """Anything that draws logits from a posterior. It needs no base class.
+
+    One that has to learn first also has ``fit_teacher(model, batches)``. That gets a private copy of the model and a
+    list of ``(inputs, labels)``, with labels as class indices or None, and returns the teacher to query.
+    """
+
+    def sample_logits(self, x: Any) -> Any:
+        """Draw logits for the inputs `x`, which come as the model takes them.
+
+        Returns
+        -------
+        Tensor or ndarray of shape (rows, samples, classes)
+            Two or more samples, all finite.
+        """
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -23,8 +23,7 @@ from ..models.probe import Sample
 from ..runtime.arguments import check_count, check_positive
 from ..runtime.progress import Verbose
 from .parallel.checkpoints import Result
-from .parallel.loaders import portable, reseeded
-from .parallel.runner import ParallelTeacher
+from .parallel.runner import ParallelTeacher, portable, reseeded
 from .weights import check_copies, working_copy
 
 Train = Callable[[nn.Module, Any], Any]

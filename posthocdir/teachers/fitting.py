@@ -14,9 +14,8 @@ from ..models.copies import is_model
 from ..models.network import Network
 from ..runtime.generators import borrowed, draw_seed, isolated, resolve_seed
 from ..tasks.task import refuse_for
-from .base import PosteriorEstimator
+from .base import PosteriorEstimator, Teacher
 from .laplace.estimator import Laplace
-from .protocol import Teacher
 
 # The owner reads the model and the data once, for itself and its teacher
 OWNER_SETTINGS = (

@@ -104,7 +104,9 @@ class SWAG(PosteriorEstimator):
         if steps < 2:
             raise ValueError(f"epochs={epochs} is one step on so few rows, and SWAG needs two. Pass more epochs.")
         self.learning_rate_ = self.learning_rate or self._stable_rate(context)
-        moments, clock, snapshots = {-(-i * steps // self.rank) for i in range(1, self.rank + 1)}, count(1), []
+        moments = {-(-i * steps // self.rank) for i in range(1, self.rank + 1)}
+        clock = count(1)
+        snapshots = []
 
         def loss(batch: Batch) -> Tensor:
             return F.cross_entropy(network(batch.inputs).logits, batch.labels)

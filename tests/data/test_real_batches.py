@@ -303,11 +303,9 @@ def test_a_list_of_batches_is_not_collated_again(table, form):
 def test_lists_of_vectors_of_padded_ids_and_of_images():
     by_id, by_ids = nn.Embedding(20, 3), nn.Sequential(nn.EmbeddingBag(20, 6), nn.Linear(6, 3))
     by_image = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 3))
-    ids, padded, images = (
-        torch.randint(20, (3, 10)),
-        [torch.randint(20, (9, n)) for n in (4, 6)],
-        torch.rand(30, 3, 4, 4),
-    )
+    ids = torch.randint(20, (3, 10))
+    padded = [torch.randint(20, (9, n)) for n in (4, 6)]
+    images = torch.rand(30, 3, 4, 4)
     for model, data, inputs in [
         (by_id, [(x, by_id(x).argmax(1)) for x in ids], ids),
         (by_ids, padded, padded),

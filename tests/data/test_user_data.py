@@ -225,10 +225,8 @@ def test_fifty_rows(form):
     for seed in range(8):
         torch.manual_seed(seed)
         (x, y), test = blobs(50), blobs(500)[0]
-        model, uq = (
-            trained(mlp(8, 3), x, y, steps=150),
-            DirichletDistiller(student=HeadStudent(epochs=20), random_state=seed),
-        )
+        model = trained(mlp(8, 3), x, y, steps=150)
+        uq = DirichletDistiller(student=HeadStudent(epochs=20), random_state=seed)
         if form == "fifteen easy rows":
             v, labels = blobs(30)
             right = model(v).argmax(1) == labels

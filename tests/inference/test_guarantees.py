@@ -114,11 +114,9 @@ def test_near_copies_are_warned_of_and_groups_cure_it(default, digits):
 @pytest.mark.parametrize("form", ["table", "model", "pool"])
 def test_a_fit_keeps_each_unit_on_one_side(form):
     """Rows of a held-out unit would look familiar beside their near-copies, and new units would all be flagged."""
-    (x, y), new, units = (
-        blobs(150, features=30, spread=0.7),
-        blobs(1000, features=30, spread=0.7)[0],
-        np.arange(150).repeat(8),
-    )
+    x, y = blobs(150, features=30, spread=0.7)
+    new = blobs(1000, features=30, spread=0.7)[0]
+    units = np.arange(150).repeat(8)
     x, y = x[units] + 0.01 * torch.randn(1200, 30), y[units]
     uq = posthocdir.methods.KNN(k=1, random_state=0)
     if form == "table":

@@ -150,10 +150,8 @@ def test_onnx_gives_the_decisions_and_the_class_names(decided, digits, tmp_path)
     decided.export_onnx(tmp_path / "uq.onnx", x[:2])
     session = onnxruntime.InferenceSession(tmp_path / "uq.onnx")
     label, abstains, in_set = session.run(["label", "abstains", "in_set"], {"input": x.numpy()})
-    names, result = (
-        json.loads(session.get_modelmeta().custom_metadata_map["classes"]),
-        decided.predict_uncertainty(x[:-1]),
-    )
+    names = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    result = decided.predict_uncertainty(x[:-1])
     assert [names[index] for index in label[:-1]] == result.label.tolist()
     assert abstains.tolist() == [*result.abstains.tolist(), True] and in_set[:-1].tolist() == result.in_set.tolist()
 

@@ -30,10 +30,8 @@ def test_the_prototype_scores_are_distances_in_the_joint_space(default, rows):
         [(c - x) @ d.matrix[:, : d.joint].double() for x, c, d in zip(depths, centres, space.depths, strict=True)], 1
     )
     (filled,) = (space.squared_lengths[:, 0] < 1e9).nonzero().T
-    squares, mine = (
-        torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2 + constants.NEAREST,
-        filled % 7 == seen.logits.argmax(1)[:, None],
-    )
+    squares = torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2 + constants.NEAREST
+    mine = filled % 7 == seen.logits.argmax(1)[:, None]
     own, rival = (squares.masked_fill(~mask, torch.inf).amin(1).log() for mask in (mine, ~mine))
     torch.testing.assert_close(scores["prototypes"], own, atol=1e-4, rtol=0)
     torch.testing.assert_close(scores["rival_class"], own - rival, atol=1e-4, rtol=0)
@@ -85,10 +83,8 @@ def test_class_means_are_a_gaussian_process_posterior(seed):
     x = 2 * torch.randn(6, 3, generator=generator)[y] + torch.randn(len(y), 3, generator=generator)
     x, member = x - x.mean(0), F.one_hot(y, 6).float()
     within = (x - (member.T @ x / member.sum(0)[:, None].clamp_min(1))[y]).square().mean() * 16 / 11
-    between, unit = (
-        (x.square().mean() - within).clamp_min(1e-3 * x.square().mean()),
-        F.normalize(weights - weights.mean(0)),
-    )
+    between = (x.square().mean() - within).clamp_min(1e-3 * x.square().mean())
+    unit = F.normalize(weights - weights.mean(0))
     prior = between * (unit @ unit.T + torch.eye(6)) / 2
     expected = prior @ member.T @ torch.linalg.solve(member @ prior @ member.T + within * torch.eye(16), x)
     torch.testing.assert_close(_mean_estimator(weights, y)(x, False), expected, atol=2e-3, rtol=0)

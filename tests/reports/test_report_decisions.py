@@ -79,10 +79,8 @@ def test_each_group_weighs_the_same_in_a_rules_figures():
         "answered": ~u.abstains,
         "wrong": ~u.abstains & (x.argmax(1) != y).numpy(),
     }
-    means, test = (
-        pd.DataFrame(rows).groupby(patient).mean().mean(),
-        block(uq.report((x, y), groups=patient, n_resamples=0))["test"],
-    )
+    means = pd.DataFrame(rows).groupby(patient).mean().mean()
+    test = block(uq.report((x, y), groups=patient, n_resamples=0))["test"]
     found = test["set_coverage"], test["answered"], test["answer_error"]
     assert found == pytest.approx((means.covered, means.answered, means.wrong / means.answered))
 

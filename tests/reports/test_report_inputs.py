@@ -83,10 +83,8 @@ def test_saved_outputs_give_the_models_report_and_refuse_shifts(digits):
         return {"logits": digits.model(x).detach().numpy(), "labels": y.numpy()}
 
     uq = Softmax().fit("precomputed", saved(*digits.train), validation=saved(*digits.validation))
-    ours, theirs = (
-        uq.report(saved(*digits.test), n_resamples=0),
-        digits.fit(Softmax()).report(digits.test, n_resamples=0),
-    )
+    ours = uq.report(saved(*digits.test), n_resamples=0)
+    theirs = digits.fit(Softmax()).report(digits.test, n_resamples=0)
     assert ours.summary() == theirs.summary() and "Test rows" not in ours.to_html()
     with pytest.raises(ValueError, match="shifts= needs the network itself"):
         uq.report(saved(*digits.test), shifts="auto")

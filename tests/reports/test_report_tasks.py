@@ -60,10 +60,8 @@ def test_the_figures_are_those_of_the_estimators_own_answers(task):
     known, wrong, axes = y >= 0, u.label != y, tuple(range(1, y.ndim))
     pair = (values.reshape(-1, y.shape[-1]) if several else values[known] for values in (y, u.label))
     truth, said = pair
-    answered, held = (
-        ~u.abstains & known,
-        u.in_set if several else np.take_along_axis(u.in_set, y.clip(0)[..., None], -1)[..., 0],
-    )
+    answered = ~u.abstains & known
+    held = u.in_set if several else np.take_along_axis(u.in_set, y.clip(0)[..., None], -1)[..., 0]
     wanted = y == 1 if several else known
     by_row = [(values.sum(axes) / known.sum(axes)).sum() for values in (answered, answered & wrong)]
     expected = {

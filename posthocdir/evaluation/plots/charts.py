@@ -130,7 +130,8 @@ def plot_roc(inside: Any, outside: Any, *, label: Any = None, ax: "Axes | None" 
     Axes
         `ax`, or new axes if it is None.
     """
-    (false_rate, true_rate, _), ax = roc_curve(*pooled(inside, outside), drop_intermediate=False), new_axes(ax)
+    false_rate, true_rate, _ = roc_curve(*pooled(inside, outside), drop_intermediate=False)
+    ax = new_axes(ax)
     ax.plot([0, 1], [0, 1], **GUIDE)
     _line(ax, false_rate, true_rate, label, style)
     ax.set(xlabel="false alarms", ylabel="unfamiliar rows caught", xlim=(-0.01, 1), ylim=(0, 1.01))
@@ -208,10 +209,12 @@ def plot_student_teacher(
     Axes
         `ax`, or new axes if it is None.
     """
-    student, teacher = check_scores(student, "student").clip(1e-8), check_scores(teacher, "teacher").clip(1e-8)
+    student = check_scores(student, "student").clip(1e-8)
+    teacher = check_scores(teacher, "teacher").clip(1e-8)
     if len(student) != len(teacher):
         raise ValueError(f"student has {len(student)} rows and teacher has {len(teacher)}. Pass the same rows.")
-    ax, ends = new_axes(ax), [min(student.min(), teacher.min()) / 2, 2 * max(student.max(), teacher.max())]
+    ax = new_axes(ax)
+    ends = [min(student.min(), teacher.min()) / 2, 2 * max(student.max(), teacher.max())]
     ax.loglog(ends, ends, **GUIDE)
     dots = {"linestyle": "", "marker": "o", "markersize": 3, "markeredgewidth": 0, "alpha": 0.45, "rasterized": True}
     ax.plot(teacher, student, **{**dots, **style})

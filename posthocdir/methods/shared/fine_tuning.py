@@ -21,7 +21,7 @@ from ...models.network import Network
 from ...runtime.arguments import check_count, check_positive
 from ...runtime.generators import borrowed
 from ...tasks.labels import UNLABELLED
-from .schedule import schedule_of
+from .settings import schedule_of
 from .spectral import SpectralBound
 
 HEAD_ROWS = 8192  # whose features are cached to start a head

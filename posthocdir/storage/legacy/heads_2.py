@@ -253,7 +253,9 @@ class TaskHead(PositionHead):
         return {"doubt": doubt[:, None] + self._detail(seen.logits), "causes": z}
 
     def predict(self, logits: Tensor, measured: Outputs, likelihood: Categorical) -> Outputs:
-        doubt, prior, label = measured["doubt"] - self._detail(logits), self.sites.prior, likelihood.label(logits)
+        doubt = measured["doubt"] - self._detail(logits)
+        prior = self.sites.prior
+        label = likelihood.label(logits)
         if self.slopes is not None and self.offsets is not None:
             logits = self.slopes * logits + self.temperature * self.offsets
         probs = (likelihood.choices(logits) / self.temperature).softmax(1)

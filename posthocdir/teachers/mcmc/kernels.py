@@ -33,7 +33,10 @@ class LangevinKernel(MCMCKernel):
         intervals: Iterator[Sequence[float]],
         temperature: float = 1.0,
     ) -> None:
-        self.gradient, self.scale, self.intervals, self.temperature = gradient, scale, intervals, temperature
+        self.gradient = gradient
+        self.scale = scale
+        self.intervals = intervals
+        self.temperature = temperature
         self._initial = {"weights": start}
 
     @property

@@ -1,5 +1,6 @@
 """Teachers made of independent tasks, which joblib runs and checkpoints keep."""
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
@@ -8,8 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
+from torch.utils.data import DataLoader
 
 from ...data.batch import Batch
 from ...fitting.context import FitContext
@@ -20,6 +23,8 @@ from ..base import PosteriorEstimator
 from .checkpoints import Checkpoints, Result, rows_digest
 
 Task = Callable[[Verbose], Result]
+
+NO_WORKERS = {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None, "timeout": 0}
 
 
 def _run(task: Task, index: int, seed: int, verbose: Verbose) -> tuple[int, Result]:
@@ -105,3 +110,27 @@ class ParallelTeacher(PosteriorEstimator):
             recipe = type(self), self._recipe(), model, rows, None if self.random_state is None else seed
             store = Checkpoints(self.checkpoint_dir, recipe)
         return Runner(seed, store, self.n_jobs, context.verbose)
+
+
+def portable(data: Any, workers: bool) -> Any:
+    """`data` without running worker processes. It starts none unless `workers`, since joblib's own workers cannot."""
+    if not isinstance(data, DataLoader):
+        return data
+    loader = copy.copy(data)
+    vars(loader)["_iterator"] = None
+    if not workers:
+        vars(loader).update(NO_WORKERS)
+        loader.multiprocessing_context = None
+    return loader
+
+
+def reseeded(data: Any) -> Any:
+    """`data` with generators of its own, or else every member would see the same shuffle."""
+    if not isinstance(data, DataLoader):
+        return data
+    shared = (data.dataset, data.collate_fn, data.multiprocessing_context)
+    loader = copy.deepcopy(portable(data, workers=True), {id(value): value for value in shared})
+    for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", loader.batch_sampler)):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(draw_seed())
+    return loader

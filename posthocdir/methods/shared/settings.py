@@ -1,9 +1,21 @@
-"""The training settings that several methods take."""
+"""The checks of settings and sizes that several methods share."""
 
+import math
 from typing import Any
 
 from ...fitting.training import Schedule
 from ...runtime.arguments import check_choice, check_count, check_positive
+
+MAX_VALUES = 2**27  # numbers in one fitted tensor: 512 MiB in float32
+
+
+def check_size(what: str, shape: tuple[int, ...], cure: str) -> None:
+    """Refuse a tensor of this shape if it is over `MAX_VALUES`."""
+    if (values := math.prod(shape)) > MAX_VALUES:
+        raise ValueError(
+            f"{what} would hold {' × '.join(f'{size:,}' for size in shape)} numbers, or {values / 2**28:.1f} GiB of "
+            f"memory, and the limit is {MAX_VALUES / 2**28:g} GiB. {cure}"
+        )
 
 
 def schedule_of(method: Any) -> Schedule:
