@@ -18,7 +18,7 @@ NO_LOGARITHMS = ("alignment", "logit_size")
 class WeightedSum(FittedModule):
     """Σ weight · max(z, floor), over the standardised scores z. On held-out rows it has mean 0 and variance 1."""
 
-    names: list[str]  # of the z: the scores', and then "layers" for the mean of the inner layers'
+    names: list[str]  # of the z: the scores', then "layers" for the inner layers' mean, and "faintness" for −ln ‖φ‖
     scales: Tensor  # (scores, z)
     offsets: Tensor
     floors: Tensor
@@ -39,7 +39,7 @@ class WeightedSum(FittedModule):
         parts = {name: terms[name] for name in NAMES if name != "rival_class"}
         if self.relief is not None:
             parts["prototypes"] = parts["prototypes"] - self.relief.gather(0, label)[:, 0]
-        inner = slice(len(NAMES), -1)
+        inner = slice(len(NAMES), self.names.index("layers"))
         farthest = z[:, inner].argmax(1)
         return parts | {name: terms["layers"] * (farthest == i) for i, name in enumerate(self.names[inner])}
 
@@ -48,7 +48,7 @@ def fit_sum(
     scores: Scores, held: Tensor, misleading: Tensor | None, recipe: constants.Recipe, relieve: bool
 ) -> WeightedSum:
     """From the scores of held-out rows, and of those perturbed copies of them that changed the prediction."""
-    names, held = [*scores.names, "layers"], winsorised(held)
+    names, held = [*scores.names, "layers", "faintness"], winsorised(held)
     scales, offsets = _standardisation(scores, held, recipe.out_of_range)
     summed = [names.index(name) for name in constants.SUMMED]
     guards = torch.tensor([name in scores.limits for name in names])
@@ -71,7 +71,7 @@ def fit_sum(
 
 
 def _standardisation(scores: Scores, held: Tensor, out_of_range: float) -> tuple[Tensor, Tensor]:
-    """The affine map from the scores to their z, and to that of the inner layers' mean."""
+    """The affine map from the scores to their z, to that of the inner layers' mean, and to faintness."""
     centres, spreads = held.mean(0), held.std(0, correction=0)
     units = {"teacher": 10.0} | {name: abs(float(centres[NAMES.index(name)])) + 1e-9 for name in NO_LOGARITHMS}
     for column, name in enumerate(scores.names):
@@ -81,8 +81,11 @@ def _standardisation(scores: Scores, held: Tensor, out_of_range: float) -> tuple
             spreads[column] = max(float(spreads[column]), LEAST_SPREAD * units.get(name, 1.0))
     layers = (torch.arange(len(centres)) >= len(NAMES)) / spreads
     layers /= ((held - centres) @ layers).std(correction=0).clamp_min(1.0)
+    length = F.one_hot(torch.tensor(NAMES.index("feature_scale")), len(centres)).float()
+    faintness = -length / (held @ length).std(correction=0).clamp_min(LEAST_SPREAD)
     scales = torch.cat([spreads.reciprocal().diag(), layers[:, None]], 1)
-    return scales, -centres @ scales
+    offsets = torch.cat([-centres @ scales, -(held @ faintness).mean()[None]])
+    return torch.cat([scales, faintness[:, None]], 1), offsets
 
 
 def _fitted_weights(usual: Tensor, held: Tensor, misleading: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..runtime.fitted import FittedModule
 # With each layer's distance. Other scores follow the confidence that is being corrected, or never vary on clean rows
 HEATING = ("alignment", "prototypes", "rival_class", "features", LAYER)
 MAX_VALUES = 2**20  # rows × classes, of the clean rows and of the copies
-MOST_HEATING = 4.0  # in nats: the logits must keep their order in float32
+LOG_FACTORS = (-4.0, 1.2)  # of the logits, which must keep their order in float32
 
 
 class AdaptiveTemperature(FittedModule):
@@ -24,7 +24,7 @@ class AdaptiveTemperature(FittedModule):
 
     def forward(self, z: Tensor, powers: Tensor | None = None) -> Tensor:
         """What the logits are multiplied by."""
-        return (z.clamp_min(1).log() @ (self.powers if powers is None else powers)).clamp_min(-MOST_HEATING).exp()
+        return (z.clamp_min(1).log() @ (self.powers if powers is None else powers)).clamp(*LOG_FACTORS).exp()
 
 
 class Examples(NamedTuple):
@@ -39,8 +39,10 @@ def _fewer(rows: Examples) -> Examples:
     return Examples(*(column[:: max(step, 1)] for column in rows))
 
 
-def fit_adaptive_temperature(names: list[str], clean: Examples, copies: Examples) -> AdaptiveTemperature | None:
-    """The powers with the lowest NLL."""
+def fit_adaptive_temperature(
+    names: list[str], clean: Examples, copies: Examples, images: bool
+) -> AdaptiveTemperature | None:
+    """The powers with the lowest NLL. Only faintness may sharpen, and only `images`, which fade and stay as plain."""
     if not len(copies.labels):
         return None
     clean, copies = _fewer(clean), _fewer(copies)
@@ -62,7 +64,9 @@ def fit_adaptive_temperature(names: list[str], clean: Examples, copies: Examples
         fit = nll(copies, log_probs(copies, powers)) + constants.CLEAN_WEIGHT * (nll(clean, scores) + change(scores))
         return fit + (constants.POWER_RIDGE + 2 / len(clean.labels)) * powers.square().sum()
 
-    powers = minimise(loss, [(-2.0 * name.startswith(HEATING), 0.0) for name in names])
+    powers = minimise(
+        loss, [(-2.0 * name.startswith(HEATING), float(images and name == "faintness")) for name in names]
+    )
     while change(log_probs(clean, powers)) > constants.CLEAN_CHANGE:
         powers = 0.9 * powers
     return adaptive.replaced(powers=powers[:, None])

@@ -214,4 +214,5 @@ def _calibrate(head: DirichletHead, held_out: HeldOut, ordinary: Tensor, copies:
         return head
     clean = examples(logits, held, labels)
     shifted = examples(copies.seen.logits, moved, copies.labels(labels))
-    return head.replaced(adaptive=fit_adaptive_temperature(head.weighing.names, clean, shifted))
+    images = len(held_out.network.input_shape) == 3
+    return head.replaced(adaptive=fit_adaptive_temperature(head.weighing.names, clean, shifted, images))

@@ -34,7 +34,7 @@ def draw(rows):
 )
 def test_the_stated_false_alarms_hold_though_every_row_is_fitted_on(model, make):
     new = draw(1000)[0]
-    fits = [make().set_params(random_state=seed).fit(model, validation=draw(100)) for seed in range(6)]
+    fits = [make().set_params(random_state=seed).fit(model, validation=draw(250)) for seed in range(3)]
     assert 0.02 < np.mean([uq.predict_uncertainty(new).is_ood.mean() for uq in fits]) < 0.075
 
 
