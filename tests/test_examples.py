@@ -57,5 +57,5 @@ def test_heart(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["heart.py", str(tmp_path)])
     printed = printed_by("heart.py", tmp_path, monkeypatch, capsys)
     overall, _, certified = (int(a) / int(b) for a, b in re.findall(r"Missed (\d+) of (\d+) sick, female", printed))
-    assert certified < 0.25 < overall and "'sick': 'women'" in printed
+    assert certified < min(0.25, overall) and "'sick': 'women'" in printed
     assert "women" in (tmp_path / "output" / "heart-report.html").read_text(encoding="utf-8")

@@ -217,21 +217,21 @@ class _PositionScores:
 
 
 def _covering(predictor: Predictor, training: Rows, held: int) -> Predictor:
-    """With the rows' threshold raised to that of these training rows, if clearly too many of them pass it.
+    """With the rows' threshold raised to that of these training rows, and a warning if it was clearly too low.
 
     Validation rows from one video or one document are nearly one row, and their scores hardly vary.
     """
-    rate = predictor.false_alarm_rate
-    batches = small_batches(predictor.network, training.sample(CHECKED_ROWS))
+    rate, batches = predictor.false_alarm_rate, small_batches(predictor.network, training.sample(CHECKED_ROWS))
     scores = predictor.collected(batches, ["score"])["score"]
     flagged = int((scores > predictor.threshold).sum())
-    over = min(2 * rate * (held + 1), held)  # so many of the `held` rows over the threshold would give twice the rate
-    if betabinom.sf(flagged - 1, len(scores), over, held + 1 - over) > BY_CHANCE:
+    if flagged <= rate * len(scores) + 1:
         return predictor
-    warnings.warn(
-        f"The threshold from the validation rows flagged {flagged} of {len(scores)} training rows, so they are "
-        "less varied than those, as the frames of one video are. The training rows set the threshold of is_ood "
-        "instead, and false alarms may still run high. Pass validation rows from many sources.",
-        stacklevel=3,
-    )
+    over = min(2 * rate * (held + 1), held)  # so many of the `held` rows over the threshold would give twice the rate
+    if betabinom.sf(flagged - 1, len(scores), over, held + 1 - over) <= BY_CHANCE:
+        warnings.warn(
+            f"The threshold from the validation rows flagged {flagged} of {len(scores)} training rows, so they are "
+            "less varied than those, as the frames of one video are. The training rows set the threshold of is_ood "
+            "instead, and false alarms may still run high. Pass validation rows from many sources.",
+            stacklevel=3,
+        )
     return predictor.replaced(threshold=max(predictor.threshold, alarm_threshold(scores, rate)))

@@ -8,7 +8,7 @@ AXES = 32  # principal axes of each depth
 DIRECTIONS = 64  # random ones, along which a wider layer's Mahalanobis distance is measured
 WEIGHTS_SHARE = 0.5  # of the variance between class means that the last layer's weights are expected to explain
 RIDGE = 0.01  # added to a layer's covariance, in its mean variance, and more where rows are fewer than channels
-NEAREST = 2e-3  # added to each squared distance, since rounding would decide the logarithm of a smaller one
+NEAREST = 2e-3  # the least squared distance, since rounding would decide the logarithm of a smaller one
 ROWS_PER_PROTOTYPE = 3  # the fewest, on average
 
 # The sum

@@ -45,7 +45,8 @@ class JointSpace(FittedModule):
     centre: Tensor  # of all depths' values, side by side
     means: Tensor  # (classes, coordinates): those of the whitened channels, and 0 at the joint coordinates
     prototypes: Tensor  # (places × classes, joint coordinates), times −2
-    squared_lengths: Tensor  # of the prototypes, plus `NEAREST`, as a column
+    squared_lengths: Tensor  # of the prototypes, as a column
+    nearest: float = constants.NEAREST
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
@@ -89,7 +90,7 @@ class JointSpace(FittedModule):
         apart = (apart.view(-1, classes, apart.shape[1]).amin(0) if apart.shape[0] > classes else apart).t()
         nearest = torch.cat([apart.gather(1, label), apart.scatter(1, label, EMPTY).amin(1, keepdim=True)], 1)
         squared_length, channels = squares.split_with_sizes([1, squares.shape[1] - 1], 1)
-        own, rival = (nearest + squared_length).split_with_sizes([1, 1], 1)
+        own, rival = (nearest + squared_length).clamp_min(self.nearest).split_with_sizes([1, 1], 1)
         return Distances(own, rival, channels, lengths[:, -1:], points)
 
 
@@ -137,7 +138,7 @@ def fit_space(layers: Sequence[Layer], y: Tensor, class_weights: Tensor, prototy
             [F.pad(own[:, depth.joint :], (depth.joint, 0)) for depth, own in zip(depths, means, strict=True)], 1
         ),
         prototypes=-2 * places.nan_to_num(0),
-        squared_lengths=places.square().sum(1, keepdim=True).nan_to_num(EMPTY) + constants.NEAREST,
+        squared_lengths=places.square().sum(1, keepdim=True).nan_to_num(EMPTY),
     )
 
 

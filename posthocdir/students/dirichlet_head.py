@@ -74,7 +74,7 @@ class DirichletHead(PositionHead):
         found = {"sum": total, "causes": z[:, : raw.shape[1]]}
         if self.single:
             found |= {"label": label.view(-1), "points": points}
-        if raw.shape[1] > RIVAL and not likelihood.independent:
+        if self.single and raw.shape[1] > RIVAL:  # what it tells of a position's errors does not carry to new sources
             found["rival"] = z[:, RIVAL]
         return found if (adaptive := self.adaptive) is None else found | {"sharpness": adaptive.forward(z)}
 

@@ -153,9 +153,9 @@ def test_refinement_keeps_labels_and_the_ranking_of_rows(pair, digits):
     assert_same(unrefined, before)
     np.testing.assert_array_equal(unrefined.is_ood, before.is_ood)
     assert not hasattr(refined, "conformal_")
-    drawn, probs = refined.sample_probs(digits.unseen[:40], 4000).mean(1), refined.predict_proba(digits.unseen[:40])
+    drawn, probs = refined.sample_probs(digits.test[0][:30], 2000).mean(1), refined.predict_proba(digits.test[0][:30])
     kept = drawn.argmax(1) == probs.argmax(1)  # elsewhere the mean stays the Dirichlet's
-    assert kept.mean() > 0.5 and np.median(np.abs(drawn - probs)[kept].max(1)) < 0.03
+    assert kept.mean() > 0.9 and np.abs(drawn - probs)[kept].max() < 0.03
 
 
 def test_refined_answers_repeat_and_travel(pair, digits, tmp_path):

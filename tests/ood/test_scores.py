@@ -30,7 +30,7 @@ def test_the_prototype_scores_are_distances_in_the_joint_space(default, rows):
         [(c - x) @ d.matrix[:, : d.joint].double() for x, c, d in zip(depths, centres, space.depths, strict=True)], 1
     )
     (filled,) = (space.squared_lengths[:, 0] < 1e9).nonzero().T
-    squares = torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2 + constants.NEAREST
+    squares = torch.cdist(joint, space.prototypes[filled].double() / -2) ** 2
     mine = filled % 7 == seen.logits.argmax(1)[:, None]
     own, rival = (squares.masked_fill(~mask, torch.inf).amin(1).log() for mask in (mine, ~mine))
     torch.testing.assert_close(scores["prototypes"], own, atol=1e-4, rtol=0)
