@@ -75,12 +75,17 @@ class FlowHead(Head):
         back = order.argsort(1)[:, None].expand_as(drawn)
         return drawn.gather(2, back), self.flow(drawn).gather(2, back)
 
-    def refine(self, plain: Outputs) -> Outputs:
+    def moved(self, plain: Outputs) -> tuple[Tensor, Tensor]:
+        """The mean and the mutual information of the Dirichlet, carried through the flow."""
         before, after = map(summarise_samples, self.draw(plain["alpha"], self.noise))
         probs, epistemic = (plain[k] * (after[k] + 1e-20) / (before[k] + 1e-20) for k in ("probs", "epistemic"))
+        return probs / probs.sum(1, keepdim=True), epistemic
+
+    def refine(self, plain: Outputs) -> Outputs:
+        probs, epistemic = self.moved(plain)
         # The flow knows nothing of the input, so it has no grounds to change a label
         same = probs.argmax(1, keepdim=True) == plain["probs"].argmax(1, keepdim=True)
-        probs = torch.where(same, probs / probs.sum(1, keepdim=True), plain["probs"])
+        probs = torch.where(same, probs, plain["probs"])
         refined = plain | decomposition(probs, epistemic.minimum(entropy(probs)))
         return refined if self.ranks else refined | {"score": plain["score"]}
 
@@ -104,7 +109,7 @@ def _few(logits: Tensor) -> Tensor:
 
 
 class _Veto:
-    """Refuses a flow that spoils the held-out NLL, as the paper does."""
+    """Refuses a flow whose own mean spoils the held-out NLL, as the paper does."""
 
     @torch.no_grad()
     def __init__(self, plain: NetworkWithHead, held: Rows) -> None:
@@ -117,7 +122,7 @@ class _Veto:
         return float(nn.functional.nll_loss(probs.clamp_min(1e-12).log(), self.labels))
 
     def __call__(self, head: FlowHead) -> bool:
-        return self._nll(torch.cat([head.refine(answer)["probs"].cpu() for answer in self.answers])) > self.allowed
+        return self._nll(torch.cat([head.moved(answer)[0].cpu() for answer in self.answers])) > self.allowed
 
 
 def fit_flow(

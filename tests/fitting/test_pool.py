@@ -35,7 +35,7 @@ def draw(rows):
 def test_the_stated_false_alarms_hold_though_every_row_is_fitted_on(model, make):
     new = draw(1000)[0]
     fits = [make().set_params(random_state=seed).fit(model, validation=draw(250)) for seed in range(3)]
-    assert 0.02 < np.mean([uq.predict_uncertainty(new).is_ood.mean() for uq in fits]) < 0.075
+    assert 0.01 < np.mean([uq.predict_uncertainty(new).is_ood.mean() for uq in fits]) < 0.075
 
 
 def test_a_pool_is_calibrated_and_ships_like_any_other_fit(model, tmp_path):

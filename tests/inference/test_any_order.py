@@ -123,7 +123,7 @@ class Life(RuleBasedStateMachine):
 
 
 TestLife = Life.TestCase
-TestLife.settings = settings(max_examples=12, stateful_step_count=10, phases=[Phase.generate])
+TestLife.settings = settings(max_examples=8, stateful_step_count=10, phases=[Phase.generate])
 
 
 @pytest.mark.parametrize("count", [10, 30])

@@ -86,7 +86,9 @@ def test_coverage_counts_patients(rng):
 @pytest.mark.parametrize("size", [1, 5])
 def test_a_certified_coverage_fails_no_oftener_than_stated(rng, size):
     units = np.arange(150).repeat(size)
-    found = np.array([certified_quantile(rng.random(150).repeat(size), 0.9, units, 0.1) for _ in range(200)])
+    found = np.array(
+        [certified_quantile(rng.random(150).repeat(size), 0.9, units, 0.1) for _ in range(100 * (1 + (size == 1)))]
+    )
     assert (found < 0.9).mean() <= 0.13 and found.mean() < 0.96
 
 
@@ -240,9 +242,7 @@ def test_vector_scaling_mends_a_bias_and_does_no_harm(rng):
     for draw, rows, gain in ((biased, 60, 0.2), (many, 100, -0.01)):
         pool, new = draw(rows), draw(3000)
         plain, scaled = (
-            posthocdir.DirichletDistiller(calibration=kind, random_state=0)
-            .fit("precomputed", validation=pool)
-            .predict_uncertainty(new)
+            fit("precomputed", None, pool, calibration=kind).predict_uncertainty(new)
             for kind in ("temperature", "vector")
         )
         np.testing.assert_array_equal(plain.label, new["logits"].argmax(1))

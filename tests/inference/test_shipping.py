@@ -336,6 +336,7 @@ def test_to_module_flags_nan_and_numbers_string_classes(digits):
     assert uq.to_module()(x)["is_ood"].all()
 
 
+@pytest.mark.parametrize("shipped", ["cnn", "tokens"], indirect=True)  # the rules' tests export an MLP
 def test_onnx_matches_at_any_batch_size(shipped, tmp_path, capfd):
     _, uq, draw = shipped
     uq.export_onnx(tmp_path / "uq.onnx", draw(1))
