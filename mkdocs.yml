@@ -44,6 +44,7 @@ nav:
   - Evidence:
       - The method: method.md
       - Results: results.md
+      - What each part earns: results/parts.md
       - Pixels, tokens and several labels: results/tasks.md
       - After release: results/after-release.md
       - "Wang and Ji: detection": results/wang-ji.md

@@ -1,6 +1,6 @@
 """Wang and Ji's Fashion-MNIST experiment at their own schedule, with each student's AUROC after every epoch.
 
-It takes over an hour of one core. Run it again to go on from the last finished epoch.
+It takes three hours of a core that has bfloat16. Run it again to go on from the last finished epoch.
 """
 
 import argparse

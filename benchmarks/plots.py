@@ -62,8 +62,10 @@ def shifts(folder: Path) -> Figure:
     return figure
 
 
-def convergence(folder: Path) -> Figure:
-    figure, cells = Figure((9, 3.8), layout="constrained"), Figures.read(folder, "convergence").cells
+def convergence(folder: Path) -> Figure | None:
+    if not (cells := Figures.read(folder, "convergence").cells):
+        return None
+    figure = Figure((9, 3.8), layout="constrained")
     for ax, teacher in zip(figure.subplots(1, 2, sharey=True), ("Ensemble", "Laplace"), strict=True):
         for name, (own, start) in STUDENTS.items():
             if own == teacher and (cell := cells.get((TASK, name))):

@@ -31,7 +31,8 @@ def main(arguments: list[str] | None = None) -> None:
     for page in pages(options.docs):
         page.write_text(rendered(page.read_text("utf-8"), options.results), "utf-8")
     for name, plot in PLOTS.items():
-        plot(options.results).savefig(options.docs / "images" / f"results-{name}.png", dpi=110)
+        if figure := plot(options.results):
+            figure.savefig(options.docs / "images" / f"results-{name}.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What the format calls each class and its fields changes only on purpose.
 
-After deciding on a change as docs/file-format.md says, record it with ``python tests/storage/test_schema.py``.
+After deciding on a change as docs/contributing.md says, record it with ``python tests/storage/test_schema.py``.
 """
 
 import inspect
