@@ -68,15 +68,17 @@ def _by_pair(name: str, pairs: Pairs, rivals: list[str], folder: Path) -> str:
 
 def _errors(folder: Path) -> str:
     """Each method's AUROC for its own errors."""
-    rows = []
+    scores = {}
     for name, suffix in ERROR_TABLES.items():
         figures = Figures.read(folder, name)
         for task in figures.tasks:
             model = "Entropy" if (task, "Entropy") in figures.cells else "Softmax"
             cells = [(model, "accuracy"), (DEFAULT, "error_auroc"), (model, "top_error_auroc")]
             values = [figures.mean(method, Place(task, f"test/{metric}")) for method, metric in cells]
-            values += [values[1] - values[2], figures.mean("Ensemble", Place(task, "test/top_error_auroc"))]
-            rows.append([task + suffix, *(number(x, sign="+" * (i == 3)) for i, x in enumerate(values))])
+            ensemble = figures.mean("Ensemble", Place(task, "test/top_error_auroc"))
+            scores[task + suffix] = [*values, values[1] - values[2], ensemble]
+    scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
+    rows = [[task, *(number(x, sign="+" * (i == 3)) for i, x in enumerate(row))] for task, row in scores.items()]
     return table(["Model", "Accuracy", "`risk`", "Its top probability", "Lead", "An ensemble of five's"], rows)
 
 
