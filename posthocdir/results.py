@@ -315,7 +315,7 @@ class ModelInfo:
     linear_head : bool
         Whether that module's weights reproduce the model's output.
     support_layers : tuple of str
-        The inner modules whose activations are watched. ``"<input>"`` is the first input itself.
+        The inner modules whose activations are watched. ``"<input>"`` is the first input, or all inputs of a table.
     mask : str or None
         The input that masks padding: a keyword, or a position.
     """

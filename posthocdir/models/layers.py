@@ -60,6 +60,7 @@ def _inner_layers(probe: Probe, last: LastLayer) -> list[Reading]:
     end = calls[name].start if side == "input" else calls[name].depth
     order = list(calls)[: list(calls).index(name) + (side == "output")]
     inner = [calls[name] for name in order if 0 < calls[name].depth <= end and not calls[name].internal]
+    inner = [call for call in inner if not _is_side_head(probe, call)]
     if _has_windows(last):
         readings = [reading for call in inner for reading in _windows(probe, last, call)]
     else:
@@ -89,6 +90,13 @@ def _inner_layers(probe: Probe, last: LastLayer) -> list[Reading]:
     return [found[math.ceil(len(found) * (i + 1) / SUPPORT_LAYERS) - 1] for i in range(SUPPORT_LAYERS)]
 
 
+def _is_side_head(probe: Probe, call: Call) -> bool:
+    """Whether it scores the classes for another of the model's outputs, as in deep supervision."""
+    if len(probe.trace.outputs) < 2 or (x := call.output) is None or x.ndim < 2:
+        return False
+    return x.shape[-1 if call.channels_last else 1] == probe.scores.shape[1] and not probe.reaching([call])
+
+
 def _informative(probe: Probe, readings: list[Reading], features: Tensor) -> list[Reading]:
     """Without those that repeat the last features or one another, or that ignore the input."""
 
@@ -105,11 +113,15 @@ def _informative(probe: Probe, readings: list[Reading], features: Tensor) -> lis
 
 
 def _input_reading(probe: Probe) -> list[Reading]:
-    """How to watch the first input, if it is an image or a vector of fixed length."""
+    """How to watch the first input, if it is an image or a vector of fixed length, or a table in several inputs."""
     x = probe.main
-    if not probe.by_row or probe.style or not x.is_floating_point() or isinstance(probe.model, Precomputed):
+    if not probe.by_row or probe.style or isinstance(probe.model, Precomputed):
         return []
     if probe.padding.real(probe.inputs) is not None:
+        return []
+    if _is_split_table(probe):
+        return [Reading(INPUT, "output", "columns")]
+    if not x.is_floating_point():
         return []
     if x.ndim == 4 and x.shape[1] <= 16:
         side = min(x.shape[2:]) // math.ceil(min(x.shape[2:]) * math.sqrt(x.shape[1] / POOLED_WIDTH))
@@ -117,6 +129,19 @@ def _input_reading(probe: Probe) -> list[Reading]:
     if x.ndim == 2 and not probe.attempt(next(probe.padding.longer(probe.inputs))):
         return [Reading(INPUT, "output", "flat")]
     return []
+
+
+def _is_split_table(probe: Probe) -> bool:
+    """Whether there are several inputs, such as codes and numbers, each of which the model needs at a fixed width."""
+    inputs = probe.inputs
+    if len(inputs) < 2 or any(x.ndim != 2 for x in inputs.values()):
+        return False
+
+    def is_fixed(key: str) -> bool:
+        wider = {k: x.repeat(1, 2) if x.shape == inputs[key].shape else x for k, x in inputs.items()}
+        return not probe.attempt(wider) and not probe.attempt({k: x for k, x in inputs.items() if k != key})
+
+    return any(x.is_floating_point() for x in inputs.values()) and all(map(is_fixed, inputs))
 
 
 def _rank(call: Call) -> int:

@@ -255,7 +255,8 @@ class Network(FittedModule):
             RUNNING.capture = None
         for tap in self.unhooked:
             if tap.reading.name == INPUT:  # the model may fill in NaN
-                x = next(iter(inputs.values()))
+                x, *others = inputs.values()
+                x = torch.cat([single(part) for part in (x, *others)], 1) if tap.reading.style == "columns" else x
                 capture.values[tap.slot] = [tap.read(None, x, capture).nan_to_num(0.0, math.inf, -math.inf)]
             elif (x := own_activations(output).get(tap.reading.name)) is not None:
                 capture.values[tap.slot] = [tap.read(x, x, capture)]

@@ -158,6 +158,10 @@ class Probe:
     def last_layers(self) -> list[Call]:
         """The layers with weights whose values flow straight into the class scores."""
         layers = [x for x in self.trace.calls.values() if x.level and not x.internal and weight_rank(x.module)]
+        return self.reaching(layers)
+
+    def reaching(self, layers: list[Call]) -> list[Call]:
+        """Those whose values reach the class scores without passing through another of them."""
         try:
             return last_layers(layers, lambda: raw_output(self.output_of(self._pieces(self.inputs)[0]), self.place))
         except FAILURES:

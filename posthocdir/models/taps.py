@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     name: str
     side: str  # "input" or "output"
-    style: str  # one of `MAP_STYLES`, or one that `pool` takes, or "picked"
+    style: str  # one of `MAP_STYLES`, or one that `pool` takes, or "picked"; or "columns", for all inputs side by side
     masked: Any = False  # True if it has the padding mask's positions; (a, b) if it has ⌊a n + b⌋ for n real ones
     slots: str = "last"  # how `by_row` shares out the first axis of its calls; or "windows", for `windows.stitched`
 

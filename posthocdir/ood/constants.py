@@ -17,6 +17,7 @@ LOWEST = -4.0  # of a standardised score, so that none can outvote the rest
 STIFFNESS = 0.005  # of the prior that holds the logarithm of each weight to its usual value
 LONGEST_INPUT = 8.0  # times the longest training row, past which an input is out of range. For a table it is 1
 LONGEST_FEATURES = 0.99  # the quantile of the training rows' lengths, past which the last features are out of range
+ROWS_AT_BOUND = 10  # that must share the extreme of a table's column, for a row past it to be out of range
 RARE_SHARE = 0.7  # of an even share of the rows, under which a class is rare
 RELIEF = 1.3  # standard deviations that its rows get back, for each factor of e by which it is rarer
 

@@ -7,7 +7,8 @@ With φ the last features, and m the margin of the top logit over the mean logit
 - "logit_size": −m. Unlike the energy score of Liu et al. (2020), this ignores a shift of all logits.
 - "prototypes": ln d², for the distance d to the predicted class's nearest prototype in the joint space.
 - "rival_class": ln (d² / r²), for the distance r to the nearest of another class. It tells errors, and is not summed.
-- "input_scale": ln ‖x‖, since a leading normalisation hides the size of an input x from every layer.
+- "input_scale": ln ‖x‖, since a leading normalisation hides the size of an input x from every layer. It also
+  tells when a table's row lies past a bound of one of its columns.
 - "feature_scale": ln ‖φ‖. Far from its data a network's features and logits grow without bound (Hein et al., 2019).
 - "layers:<name>": the logarithm of an inner layer's squared Mahalanobis distance. A table's columns count as a layer.
 - "features": the same for φ, only where there is no inner layer.
@@ -30,6 +31,7 @@ from .space import JointSpace, Layer, fit_space
 
 NAMES = ("teacher", "alignment", "logit_size", "prototypes", "rival_class", "input_scale", "feature_scale")
 LAYER = "layers:"
+OPEN = 3e38  # a bound that no float32 row passes
 TINY = 1e-30  # keeps a logarithm finite
 SPARSE = 0.3  # a vector with this share of zeros is a bag of words or the like, and no table
 MOST_CHANNELS = 1024  # of the last features. Past that, neighbours are summed
@@ -61,6 +63,30 @@ class Scores(FittedModule):
         return Scored(torch.cat([teacher, deficit / length, deficit, logs], 1), label, points)
 
 
+class BoundedScores(Scores):
+    """For a table with codes, counts or capped values. A row past such a column's bound is out of range."""
+
+    low: Tensor  # of each column, or −`OPEN` where it has no bound
+    high: Tensor
+    units: Tensor  # the inverse of each column's standard deviation
+
+    def forward(self, seen: Activations, teacher: Tensor) -> Scored:
+        x = seen.layers[0]
+        beyond = ((x - x.clamp(self.low, self.high)) * self.units).abs().amax(1)
+        length = (beyond.sign() + beyond) * math.exp(self.limits["input_scale"])
+        return super().forward(seen._replace(scale=seen.scale.maximum(length)), teacher)
+
+
+def _bounds(table: Tensor) -> dict[str, Tensor]:
+    """An extreme that many rows reach and none passes is a bound. Any other is only the extreme so far."""
+    (low, high), spread = table.aminmax(dim=0), table.std(0, correction=0)
+    has_low, has_high = (((table == end).sum(0) >= constants.ROWS_AT_BOUND) & (high > low) for end in (low, high))
+    if not (has_low | has_high).any():
+        return {}
+    units = torch.where(high > low, spread.reciprocal(), 0)
+    return {"low": low.where(has_low, -OPEN), "high": high.where(has_high, OPEN), "units": units}
+
+
 def fit_scores(
     seen: Activations,
     y: Tensor,
@@ -70,11 +96,11 @@ def fit_scores(
     prototypes: int,
 ) -> Scores:
     """From training rows of the classes `y`. `readings` are of their layers, and `class_counts` of all rows."""
-    longest, rows = max(float(seen.scale.max()), TINY), _balanced(y)
+    longest, rows, every = max(float(seen.scale.max()), TINY), _balanced(y), seen.layers
     seen, y, layers = seen.take(rows), y[rows], []
     for x, reading in zip(seen.layers, readings, strict=True):
         if reading.name == INPUT:
-            table = reading.style == "flat" and bool((x == 0).float().mean() < SPARSE)
+            table = reading.style in ("flat", "columns") and bool((x == 0).float().mean() < SPARSE)
             layers.append(Layer(x, int(table), True, table))
         else:
             layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
@@ -83,7 +109,9 @@ def fit_scores(
     layers.append(Layer(seen.features, 0 if inner else -(-seen.features.shape[1] // MOST_CHANNELS)))
     longest *= 1 if any(layer.is_table for layer in layers) else constants.LONGEST_INPUT  # which may vary in size
     largest = max(float(seen.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
-    return Scores(
+    bounds = _bounds(every[0]) if layers[0].is_table else {}
+    return (BoundedScores if bounds else Scores)(
+        **bounds,
         space=fit_space(layers, y, class_weights, prototypes),
         layer_names=names + ["features"] * (not inner),
         limits={"input_scale": math.log(longest), "feature_scale": math.log(largest)},

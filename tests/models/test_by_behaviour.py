@@ -129,6 +129,48 @@ def test_a_segmenter_is_read_on_its_finest_grid_and_through_windows(run):
     assert features.shape[1] == 6 and gaps.amin(2).max() < 0.2 * gaps.mean()
 
 
+def test_a_side_head_is_no_inner_layer():
+    net = nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Conv2d(6, 3, 1))
+    parts = nn.ModuleList([net, nn.Conv2d(6, 3, 1)])
+    model = Around(parts, lambda parts, x: [parts[1](F.avg_pool2d(parts[0][:4](x), 2)), parts[0](x)]).eval()
+    train, validation, x = (scenes(rows, (16, 16))[0] for rows in (30, 30, 4))
+    uq, plain = (fit(network, train, validation, task="pixels") for network in (model, net))
+    assert uq.model_info_.support_layers == ("net.0.1",)  # it is as wide as the classes too, but feeds the output
+    assert_same(uq.predict_uncertainty(x), plain.predict_uncertainty(x))
+
+
+class SplitTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.net = nn.Embedding(7, 2), mlp(5, 2, 16)
+
+    def forward(self, numbers, codes, unused=None):
+        return self.net(torch.cat([numbers, self.embed(codes).flatten(1)], 1))
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_an_unseen_code_is_flagged_in_a_table_whole_or_split(split, tmp_path):
+    table = torch.cat([torch.randn(1200, 3), torch.randint(1, 6, (1200, 1))], 1)
+    model = SplitTable() if split else Around(SplitTable(), lambda net, x: net(x[:, :3], x[:, 3:].long()))
+
+    def form(x):
+        return {"codes": x[:, 3:].long(), "numbers": x[:, :3]} if split else x
+
+    uq, new = fit(model.eval(), form(table[:500]), form(table[500:900])), table[900:].clone()
+    assert uq.model_info_.support_layers[0] == "<input>" and uq.predict_uncertainty(form(new)).is_ood.mean() < 0.09
+    for code in (0, 6):
+        new[:, 3] = code
+        assert (result := uq.predict_uncertainty(form(new))).is_ood.mean() > 0.9
+    uq.save(tmp_path / "uq")
+    assert_same(posthocdir.load(tmp_path / "uq", model).predict_uncertainty(form(new)), result)
+    np.testing.assert_allclose(uq.to_module()(form(new))["score"], result.score, rtol=1e-3)
+    if split:  # an input that the model can do without is no part of the table
+        optional = fit(
+            model, form(table[:500]) | {"unused": table[:500]}, form(table[500:900]) | {"unused": table[:400]}
+        )
+        assert len(optional.predict(form(new))) == len(new)
+
+
 def test_coverage_holds_on_the_grid_of_the_users_masks():
     coarse = Around(problem("pixels").model, lambda net, x: F.avg_pool2d(net(x), 4))
     uq = Softmax(task="pixels").fit(coarse, validation=scenes(40)).conformalize(scenes(200), 0.95)

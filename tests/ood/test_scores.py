@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from posthocdir.ood import constants
+from posthocdir.ood.scores import _bounds
 from posthocdir.ood.space import _mean_estimator
 
 
@@ -46,6 +47,14 @@ def test_a_layers_score_is_a_mahalanobis_distance(default, rows, digits):
     offsets = new - means[seen.logits.argmax(1)]
     expected = (offsets @ (covariance + ridge * torch.eye(64)).inverse() * offsets).sum(1).log()
     torch.testing.assert_close(scores["layers:1"], expected, atol=0.03, rtol=0)  # the means are shrunk a little
+
+
+def test_only_an_extreme_that_many_rows_reach_is_a_bound():
+    normal = torch.randn(300)
+    bounds = _bounds(torch.stack([normal, normal.clamp_max(1), torch.arange(300) % 3, torch.ones(300)], 1))
+    assert [end if abs(end) < 1e30 else None for end in bounds["low"].tolist()] == [None, None, 0, None]
+    assert [end if abs(end) < 1e30 else None for end in bounds["high"].tolist()] == [None, 1, 2, None]
+    assert not _bounds(torch.randn(300, 4))
 
 
 def test_the_logit_scores_ignore_a_shift_of_all_logits(rows):
