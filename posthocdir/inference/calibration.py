@@ -180,13 +180,17 @@ class _PositionScores:
         self.count += len(mask)
 
     def pooled(self, rate: float, tie: float, classes: int) -> tuple[dict[str, Any], np.ndarray]:
-        """The predictor's fields for positions, and the score of each row.
-
-        Each predicted class that enough rows have gets a threshold of its own. The others share one if they can.
-        """
-        found = joined(self.familiar)
-        if not len(values := torch.tensor(found["score"])):
+        """The predictor's fields for positions, and the score of each row."""
+        if not len(values := torch.tensor(np.concatenate([part["score"] for part in self.familiar]))):
             raise no_positions_error("held-out")
+        common, limits = self.thresholds(rate, tie, classes)
+        row_score = fit_row_score(self.maps, values, logarithm=bool(values.min() >= 0))
+        fields = {"row_score": row_score, "position_threshold": common, "position_thresholds": limits}
+        return fields, torch.cat([row_score(*pair) for pair in self.maps]).numpy()
+
+    def thresholds(self, rate: float, tie: float, classes: int) -> tuple[float, Tensor | None]:
+        """One for all positions, and one for each predicted class. Classes that too few rows have share theirs."""
+        found = joined(self.familiar)
 
         def threshold(chosen: np.ndarray, fewest: float = 1 / rate) -> float | None:
             """For the labelled positions and for the others, such as later pieces of words, whichever is higher."""
@@ -198,7 +202,7 @@ class _PositionScores:
                     )
             return max(levels) + tie * abs(max(levels)) if levels else None
 
-        everything = np.ones(len(values), bool)
+        everything = np.ones(len(found["score"]), bool)
         common = threshold(everything) or threshold(everything, 1) or 0.0
         own = {
             label: level
@@ -207,22 +211,20 @@ class _PositionScores:
         }
         rest = threshold(~np.isin(found["label"], list(own))) or max([common, *own.values()])
         limits = torch.tensor(float32_floor([own.get(label, rest) for label in range(classes)]))
-        row_score = fit_row_score(self.maps, values, logarithm=bool(values.min() >= 0))
-        fields = {
-            "row_score": row_score,
-            "position_threshold": common,
-            "position_thresholds": limits if found["label"].any() else None,
-        }
-        return fields, torch.cat([row_score(*pair) for pair in self.maps]).numpy()
+        return common, limits if found["label"].any() else None
 
 
 def _covering(predictor: Predictor, training: Rows, held: int) -> Predictor:
-    """With the rows' threshold raised to that of these training rows, and a warning if it was clearly too low.
+    """With the thresholds raised to those of these training rows, and a warning if the rows' was clearly too low.
 
     Validation rows from one video or one document are nearly one row, and their scores hardly vary.
     """
-    rate, batches = predictor.false_alarm_rate, small_batches(predictor.network, training.sample(CHECKED_ROWS))
-    scores = predictor.collected(batches, ["score"])["score"]
+    rate, rows, found = predictor.false_alarm_rate, training.sample(CHECKED_ROWS), []
+    positions = _PositionScores(len(rows), all_are_familiar(predictor.network))
+    for outputs in map(predictor.outputs, small_batches(predictor.network, rows)):
+        found.append(outputs["score"])
+        positions.add(outputs)
+    scores = np.concatenate(found)
     flagged = int((scores > predictor.threshold).sum())
     if flagged <= rate * len(scores) + 1:
         return predictor
@@ -234,4 +236,10 @@ def _covering(predictor: Predictor, training: Rows, held: int) -> Predictor:
             "instead, and false alarms may still run high. Pass validation rows from many sources.",
             stacklevel=3,
         )
-    return predictor.replaced(threshold=max(predictor.threshold, alarm_threshold(scores, rate)))
+    common, limits = positions.thresholds(rate, tie_margin(predictor.observed), len(predictor.classes))
+    own = predictor.position_thresholds
+    return predictor.replaced(
+        threshold=max(predictor.threshold, alarm_threshold(scores, rate)),
+        position_threshold=max(predictor.position_threshold, common),
+        position_thresholds=own if own is None or limits is None else own.maximum(limits.to(own.device)),
+    )

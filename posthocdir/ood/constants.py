@@ -43,15 +43,18 @@ class Recipe(NamedTuple):
     out_of_range: float = 8.0  # standard deviations of the sum, for each factor of e past either limit of length
     prototypes: int = 512  # shared equally among the classes, with at least one each
     knee: float = 4.0  # x nats under this ln e, the evidence e is divided by 1 + x, and not by exp x
+    deeper: float = 1.0  # how many times as much as the one before an inner layer counts
+    hinge: float | None = None  # the z under which the two distances count for nothing
 
 
 # Where a row has many predictions most are easy, and the prior must flatten them less. No perturbed copies are run for
-# those, so their weights are fixed. A pixel's features are few and local, and its logits tell most; long features make
-# those large, so their limit is enforced harder. A token's layers are those of a whole language model. A row of labels
-# may rightly have none on, so small logits tell nothing.
+# those, so their weights are fixed. A pixel's features are few and local, and its logits tell most: its distances
+# count only when they are large, and early layers see little but its colour. Long features make logits large, so their
+# limit is enforced harder. A token's layers are those of a whole language model. A row of labels may rightly have none
+# on, so small logits tell nothing.
 RECIPES = {
     None: Recipe(),
-    "pixels": Recipe((1.0, 0.0, 6.0, 1.0, 2.0), 16.0, 64, 7.0),
+    "pixels": Recipe((1.0, 0.0, 6.0, 2.0, 8.0), 16.0, 64, 7.0, deeper=3.0, hinge=1.25),
     "tokens": Recipe((1.0, 1.0, 1.0, 2.0, 3.0), knee=7.0),
     "multilabel": Recipe((1.0, 1.0, 0.0, 1.0, 3.0), knee=7.0),
 }

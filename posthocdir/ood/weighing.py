@@ -49,12 +49,16 @@ def fit_sum(
 ) -> WeightedSum:
     """From the scores of held-out rows, and of those perturbed copies of them that changed the prediction."""
     names, held = [*scores.names, "layers", "faintness"], winsorised(held)
-    scales, offsets = _standardisation(scores, held, recipe.out_of_range)
+    scales, offsets = _standardisation(scores, held, recipe)
     summed = [names.index(name) for name in constants.SUMMED]
     guards = torch.tensor([name in scores.limits for name in names])
+    floors = torch.where(guards, 0, constants.LOWEST)
+    if recipe.hinge is not None:
+        distances = [names.index("prototypes"), names.index("layers")]
+        offsets[distances], floors[distances] = offsets[distances] - recipe.hinge, 0
 
     def terms(rows: Tensor) -> Tensor:
-        return torch.addmm(offsets, rows, scales)[:, summed].clamp_min(constants.LOWEST)
+        return torch.addmm(offsets, rows, scales).maximum(floors)[:, summed]
 
     own, weights = torch.tensor(recipe.weights), guards.float()
     if misleading is not None and len(misleading):
@@ -64,22 +68,23 @@ def fit_sum(
         names=names,
         scales=scales,
         offsets=offsets,
-        floors=torch.where(guards, 0, constants.LOWEST),
+        floors=floors,
         weights=weights[:, None],
         relief=_relief(scores.class_counts) if relieve else None,
     )
 
 
-def _standardisation(scores: Scores, held: Tensor, out_of_range: float) -> tuple[Tensor, Tensor]:
+def _standardisation(scores: Scores, held: Tensor, recipe: constants.Recipe) -> tuple[Tensor, Tensor]:
     """The affine map from the scores to their z, to that of the inner layers' mean, and to faintness."""
     centres, spreads = held.mean(0), held.std(0, correction=0)
     units = {"teacher": 10.0} | {name: abs(float(centres[NAMES.index(name)])) + 1e-9 for name in NO_LOGARITHMS}
     for column, name in enumerate(scores.names):
         if name in scores.limits:
-            centres[column], spreads[column] = scores.limits[name], 1 / out_of_range
+            centres[column], spreads[column] = scores.limits[name], 1 / recipe.out_of_range
         else:
             spreads[column] = max(float(spreads[column]), LEAST_SPREAD * units.get(name, 1.0))
-    layers = (torch.arange(len(centres)) >= len(NAMES)) / spreads
+    shares = recipe.deeper ** torch.arange(1.0 - len(scores.layer_names), 1)
+    layers = F.pad(shares, (len(NAMES), 0)) / spreads
     layers /= ((held - centres) @ layers).std(correction=0).clamp_min(1.0)
     length = F.one_hot(torch.tensor(NAMES.index("feature_scale")), len(centres)).float()
     faintness = -length / (held @ length).std(correction=0).clamp_min(LEAST_SPREAD)

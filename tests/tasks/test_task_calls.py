@@ -138,3 +138,4 @@ def test_narrow_validation_rows_raise_the_threshold_of_a_distiller_s_teacher_too
         uq = DirichletDistiller(task="pixels", student=HeadStudent(epochs=1), random_state=0)
         uq.fit(p.model, varied, validation=video)
     assert uq.teacher_.predict_uncertainty(varied).is_ood.mean() < 0.15
+    assert uq.predict_uncertainty(varied).position_is_ood.mean() < 0.08
