@@ -59,12 +59,22 @@ def _labels(figures: dict[str, Any]) -> str:
     return table([*names, "NLL: default, model", "Test rows flagged"], [row])
 
 
+def _memory(figures: dict[str, Any]) -> str:
+    added, fits = figures["memory"]["added_logits"], figures["memory"]["fit_mebibytes"]
+    return (
+        f"At 512 × 1,024 pixels and 19 classes a prediction adds {added['U-Net']:.1f} times the logits' size to the "
+        f"U-Net's peak memory, and {added['stride 8']:.1f} times to that of a light model with a stride of 8. "
+        f"`fit` adds {fits['200']:.0f} MiB on 200 small images, and {fits['3200']:.0f} MiB on 3,200."
+    )
+
+
 def _block(key: str, draw: Callable[[dict[str, Any]], str]) -> Callable[[Path], str]:
     return lambda folder: draw(figures) if key in (figures := _read(folder)) else "Not measured."
 
 
 OUTPUT_BLOCKS = {
     "pixels": _block("pixels/cars", _pixels),
+    "pixel memory": _block("memory", _memory),
     "tokens": _block("tokens", _tokens),
     "multilabel": _block("multilabel", _labels),
 }
