@@ -78,12 +78,13 @@ def implied_prior(probs: Tensor, y: Tensor) -> Tensor:
     Without labels that is their mean. Labels show by what factors they would have to be reweighted for these rows,
     whose own shares may be any, and those factors are divided out.
     """
-    known, probs = (y != UNLABELLED)[:, None], probs.double()
-    counts = (F.one_hot(y.clamp_min(0), probs.shape[1]).movedim(-1, 1) * known).sum(0)
-    factors = torch.ones_like(probs[0])
+    probs, labelled = probs.double(), (y != UNLABELLED).reshape(len(y), -1).any(1)
+    judged, y = probs[labelled], y[labelled]
+    known, factors = (y != UNLABELLED).double(), torch.ones_like(probs[0])
+    counts = torch.zeros_like(factors).scatter_add_(0, y.clamp_min(0), known)
     for _ in range(50):
-        reweighted = F.normalize(probs * factors, 1, 1)
-        factors = factors * (counts + 1) / ((reweighted * known).sum(0) + 1)
+        totals = torch.einsum("rk...,k...->r...", judged, factors).clamp_min(1e-12)
+        factors = factors * (counts + 1) / (factors * torch.einsum("rk...,r...->k...", judged, known / totals) + 1)
     return F.normalize((F.normalize(probs * factors, 1, 1).sum(0) + 0.5) / factors, 1, 0).float()
 
 
