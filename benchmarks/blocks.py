@@ -47,9 +47,12 @@ def unseen_scores(folder: Path, seeds: Iterable[int]) -> dict[str, list[float]]:
     return scores
 
 
+def _with_mean_row(scores: dict[str, list[float]]) -> dict[str, list[float]]:
+    return scores | {"**Mean**": np.mean([*scores.values()], 0).tolist()}
+
+
 def _unseen(seeds: tuple[int, ...], folder: Path) -> str:
-    scores = unseen_scores(folder, seeds)
-    scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
+    scores = _with_mean_row(unseen_scores(folder, seeds))
     rows = [[task, *map(number, row), number(row[-1] - row[-2], sign="+")] for task, row in scores.items()]
     note = notes(Figures.read(folder, "unseen", seeds=seeds), [*SIMPLE, DEFAULT], UNSEEN)
     return f"{table(['Task', *SIMPLE, 'Best of these', DEFAULT, 'Lead'], rows)}\n\n{note}"
@@ -61,7 +64,7 @@ def _by_pair(name: str, pairs: Pairs, rivals: list[str], folder: Path) -> str:
     scores = {
         pair: [figures.mean(method, *places) for method in shown] for pair, places in detection(pairs, "auroc").items()
     }
-    scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
+    scores = _with_mean_row(scores)
     rows = [[pair, *(f"**{number(x)}**" if x == max(row) else number(x) for x in row)] for pair, row in scores.items()]
     return table(["Network → unfamiliar set", *(method.removeprefix("pytorch-ood ") for method in shown)], rows)
 
@@ -77,7 +80,7 @@ def _errors(folder: Path) -> str:
             values = [figures.mean(method, Place(task, f"test/{metric}")) for method, metric in cells]
             ensemble = figures.mean("Ensemble", Place(task, "test/top_error_auroc"))
             scores[task + suffix] = [*values, values[1] - values[2], ensemble]
-    scores["**Mean**"] = np.mean([*scores.values()], 0).tolist()
+    scores = _with_mean_row(scores)
     rows = [[task, *(number(x, sign="+" * (i == 3)) for i, x in enumerate(row))] for task, row in scores.items()]
     return table(["Model", "Accuracy", "`risk`", "Its top probability", "Lead", "An ensemble of five's"], rows)
 

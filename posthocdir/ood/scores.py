@@ -96,9 +96,9 @@ def fit_scores(
     prototypes: int,
 ) -> Scores:
     """From training rows of the classes `y`. `readings` are of their layers, and `class_counts` of all rows."""
-    longest, rows, every = max(float(seen.scale.max()), TINY), _balanced(y), seen.layers
-    seen, y, layers = seen.take(rows), y[rows], []
-    for x, reading in zip(seen.layers, readings, strict=True):
+    longest, rows = max(float(seen.scale.max()), TINY), _balanced(y)
+    sample, y, layers = seen.take(rows), y[rows], []
+    for x, reading in zip(sample.layers, readings, strict=True):
         if reading.name == INPUT:
             table = reading.style in ("flat", "columns") and bool((x == 0).float().mean() < SPARSE)
             layers.append(Layer(x, int(table), True, table))
@@ -106,10 +106,11 @@ def fit_scores(
             layers.append(Layer(x, 4 if reading.style == "grid2" else 1))
     names = [LAYER + reading.name for reading, layer in zip(readings, layers, strict=True) if layer.cells]
     inner = any(not layer.is_input for layer in layers)
-    layers.append(Layer(seen.features, 0 if inner else -(-seen.features.shape[1] // MOST_CHANNELS)))
-    longest *= 1 if any(layer.is_table for layer in layers) else constants.LONGEST_INPUT  # which may vary in size
-    largest = max(float(seen.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
-    bounds = _bounds(every[0]) if layers[0].is_table else {}
+    layers.append(Layer(sample.features, 0 if inner else -(-sample.features.shape[1] // MOST_CHANNELS)))
+    is_table = layers[0].is_table  # the input comes first
+    longest *= 1 if is_table else constants.LONGEST_INPUT  # which may vary in size
+    largest = max(float(sample.features.norm(dim=1).quantile(constants.LONGEST_FEATURES)), TINY)
+    bounds = _bounds(seen.layers[0]) if is_table else {}
     return (BoundedScores if bounds else Scores)(
         **bounds,
         space=fit_space(layers, y, class_weights, prototypes),
