@@ -1,6 +1,6 @@
 """Wang and Ji's Fashion-MNIST experiment at their own schedule, with each student's AUROC after every epoch.
 
-It takes three hours of a core that has bfloat16. Run it again to go on from the last finished epoch.
+It takes about four hours of one core. Run it again to go on from the last finished epoch.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def _teacher(name: str, bench: Bench) -> dict[str, Any]:
 
 def run(folder: Folder, store: Store, recipe: Recipe, seed: int, only: str = "") -> None:
     """Measure each unfinished cell whose name matches `only`."""
-    bench = Bench(ood_task(TASK, folder, recipe, seed, mixed=True), recipe, seed)
+    bench = Bench(ood_task(TASK, folder, recipe, seed), recipe, seed)
     for name in (*TEACHERS, *STUDENTS):
         if re.search(only, name) and "ood" not in (store.find(TASK, name, seed) or {}):
             cell = _teacher if name in TEACHERS else partial(_student, folder=folder, store=store)

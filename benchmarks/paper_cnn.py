@@ -16,24 +16,18 @@ BATCH_SIZE = 128
 
 
 class PaperCNN(nn.Module):
-    """Two 4 × 4 convolutions of 32 filters, max pooling, and a dense layer of 128 units.
+    """Two 4 × 4 convolutions of 32 filters, max pooling, and a dense layer of 128 units."""
 
-    With `mixed`, all but the last layer compute in bfloat16, which is twice as fast on a processor that has it.
-    """
-
-    def __init__(self, mixed: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
         # pooling commutes with ReLU, and leaves it a quarter of the work
         convolutions = [nn.Conv2d(1, 32, 4), nn.ReLU(True), nn.Conv2d(32, 32, 4), nn.MaxPool2d(2), nn.ReLU()]
         self.body = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 11 * 11, 128), nn.ReLU())
-        self.classify, self.mixed = nn.Linear(128, 10), mixed
+        self.classify = nn.Linear(128, 10)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        # inside another autocast block, cached casts would outlive the optimiser's step
-        with torch.autocast("cpu", enabled=self.mixed, cache_enabled=False):
-            features = self.body(x)
-        return self.classify(features.float())
+        return self.classify(self.body(x))
 
 
 class Run:
@@ -70,7 +64,7 @@ def trained_cnn(path: Path, train: Labelled, held: Labelled, epochs: int, seed: 
     """The network at its epoch with the fewest errors on `held`, and the CPU seconds that its training took."""
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = PaperCNN(mixed=True)
+        model = PaperCNN()
         optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=5e-4, fused=True)
 
         def epoch() -> None:

@@ -77,19 +77,17 @@ def _trained(name: str, folder: Folder, recipe: Recipe, seed: int, parts: list[L
     return Task(model, *parts, {}, grow=grow, about={"epochs": epochs, "training_seconds": seconds})
 
 
-def _paper_cnns(name: str, folder: Folder, seed: int, parts: list[Labelled], epochs: int, mixed: bool) -> Task:
-    """As `_trained`, around the paper's CNN. It trains in bfloat16, and with `mixed` it predicts in that too."""
+def _paper_cnns(name: str, folder: Folder, seed: int, parts: list[Labelled], epochs: int) -> Task:
+    """As `_trained`, around the paper's CNN."""
     stem = f"{name}-{len(parts[0][0])}-rows-{epochs}-epochs-{seed}"
 
     @cache
     def trained(member: int) -> tuple[nn.Module, float]:
         path = folder.path / "runs" / f"{stem}-{member}.pt"
-        model, seconds = trained_cnn(path, parts[0], parts[1], epochs, 1000 * seed + member)
-        model.mixed = mixed
-        return model, seconds
+        return trained_cnn(path, parts[0], parts[1], epochs, 1000 * seed + member)
 
     model, seconds = trained(0)
-    about = {"epochs": epochs, "training_seconds": round(seconds), "bfloat16": "always" if mixed else "in training"}
+    about = {"epochs": epochs, "training_seconds": round(seconds)}
     return Task(model, *parts, {}, grow=lambda member: trained(member)[0], about=about)
 
 
@@ -97,18 +95,18 @@ def _test_set(name: str, folder: Folder, recipe: Recipe, seed: int) -> Labelled:
     return folder.images(f"{FILES[name]}-test", recipe.test_rows, seed)
 
 
-def image_task(name: str, folder: Folder, recipe: Recipe, seed: int, mixed: bool = False) -> Task:
+def image_task(name: str, folder: Folder, recipe: Recipe, seed: int) -> Task:
     """A data set's own training and test splits."""
     x, y = folder.images(f"{FILES[name]}-train", recipe.training_rows, seed)
     parts = [*split((x, y), len(x) - len(x) // 10), _test_set(name, folder, recipe, seed)]
     if recipe.full_size and x.shape[1] == 1:
-        return _paper_cnns(FILES[name], folder, seed, parts, recipe.grey_epochs, mixed)
+        return _paper_cnns(FILES[name], folder, seed, parts, recipe.grey_epochs)
     return _trained(FILES[name], folder, recipe, seed, parts, recipe.epochs(x.shape[1]))
 
 
-def ood_task(name: str, folder: Folder, recipe: Recipe, seed: int, mixed: bool = False) -> Task:
+def ood_task(name: str, folder: Folder, recipe: Recipe, seed: int) -> Task:
     ood = {other: _test_set(other, folder, recipe, seed)[0] for other in OOD[name]}
-    return replace(image_task(name, folder, recipe, seed, mixed), ood=ood)
+    return replace(image_task(name, folder, recipe, seed), ood=ood)
 
 
 def _with_levels(task: Task, name: str, recipe: Recipe, seed: int) -> Task:
