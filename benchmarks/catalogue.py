@@ -17,7 +17,7 @@ from .peers import LaplaceTorch, PytorchOod
 from .recipes import Recipe
 
 DEFAULT = "Default"
-PAPER_STUDENT = {"loss": "likelihood", "link": "exp", "perturb": False}
+PAPER_STUDENT = {"loss": "likelihood", "link": "plain_exp", "perturb": False}
 OUR_LINK = {"link": "evidence", "perturb": True}
 RHOS, DEPTHS, SIZES = (25, 30, 40, 65), (15, 20), (5, 10, 20)  # Dir-LA has ρ = 50, and Dir-ESB-NF ten couplings
 
@@ -100,9 +100,7 @@ ONE_NETWORK = ("Softmax", "Laplace", "Dir-LA", DEFAULT)  # the rows that a publi
 DISTILLED = ("Softmax", "Laplace", "Dir-LA", "Ensemble", "Dir-ESB", "Dir-ESB-NF", DEFAULT)
 VARIANTS: dict[str, Setup] = {
     "Laplace, Kronecker": lambda b: Laplace(),
-    "Dir-LA, Kronecker": lambda b: b.dirichlet("Laplace, Kronecker"),
     "Dir-LA, sampled, our link and views": lambda b: b.dirichlet("Laplace", expectation="sampled", **OUR_LINK),
-    "Dir-ESB, 15 epochs": lambda b: b.dirichlet("Ensemble", epochs=15),
     "Dir-ESB, our link": lambda b: b.dirichlet("Ensemble", link="evidence"),
     "Dir-ESB, our views": lambda b: b.dirichlet("Ensemble", perturb=True),
     "Dir-ESB, our link and views": lambda b: b.dirichlet("Ensemble", **OUR_LINK),

@@ -62,9 +62,7 @@ def measure(method: Any, task: Task) -> dict[str, Any]:
         parts = {name: getattr(test, name, None) for name in ("total", "aleatoric", "epistemic")}
         doubt = entropy(task.votes, axis=1)
         figures["votes"] = {name: spearmanr(part, doubt).statistic for name, part in parts.items() if part is not None}
-    if hasattr(method, "flow_gain_"):
-        figures["flow_gain"] = method.flow_gain_
-    return figures
+    return figures | {key: getattr(method, f"{key}_") for key in ("flow_gain", "r_hat") if hasattr(method, f"{key}_")}
 
 
 def describe(task: Task) -> dict[str, Any]:

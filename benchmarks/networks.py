@@ -16,11 +16,10 @@ def perceptron(inputs: int, classes: int, width: int = 128) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, classes))
 
 
-def plain_cnn(classes: int, filters: int = 32, stride: int = 1) -> nn.Module:
-    """For 28 × 28 grey images. The defaults give the network of Wang and Ji's Appendix E.1."""
-    side = (24 // stride + 1 - 3) // 2
-    convolutions = [nn.Conv2d(1, filters, 4, stride), nn.ReLU(), nn.Conv2d(filters, filters, 4), nn.ReLU()]
-    dense = [nn.Linear(filters * side * side, 128), nn.ReLU(), nn.Linear(128, classes)]
+def plain_cnn(classes: int, filters: int) -> nn.Module:
+    """For 28 × 28 grey images. It is Wang and Ji's network with a first stride of 2."""
+    convolutions = [nn.Conv2d(1, filters, 4, 2), nn.ReLU(), nn.Conv2d(filters, filters, 4), nn.ReLU()]
+    dense = [nn.Linear(filters * 5 * 5, 128), nn.ReLU(), nn.Linear(128, classes)]
     return nn.Sequential(*convolutions, nn.MaxPool2d(2), nn.Flatten(), *dense)
 
 

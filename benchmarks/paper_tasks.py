@@ -7,7 +7,6 @@ from functools import cache, partial
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
@@ -50,7 +49,7 @@ def _network(x: torch.Tensor, classes: int, recipe: Recipe) -> nn.Module:
     if x.ndim == 2:
         return perceptron(x.shape[1], classes, 32)
     if x.shape[1] == 1:
-        return plain_cnn(classes, 16, 2)
+        return plain_cnn(classes, 16)
     return resnet18(classes) if recipe.full_size else residual_cnn(3, classes)
 
 
@@ -141,29 +140,13 @@ def corruption_task(name: str, folder: Folder, recipe: Recipe, seed: int) -> Tas
     return _with_corruptions(image_task(name, folder, recipe, seed), recipe, seed)
 
 
-def _given(name: str, folder: Folder, recipe: Recipe, seed: int) -> Task:
-    """Around the paper's CNNs in the folder "given", which were trained on the first nine tenths of the file."""
-
-    def grow(member: int) -> nn.Module:
-        model = plain_cnn(10)
-        model.load_state_dict(load_file(folder.path / "given" / f"{FILES[name]}-{member}.safetensors"))
-        return model.eval().to(memory_format=torch.channels_last)
-
-    x, y = folder.images(f"{FILES[name]}-train", seed=None)
-    parts = *split((x, y), len(x) - len(x) // 10), _test_set(name, folder, recipe, seed)
-    return Task(grow(0), *parts, {}, grow=grow, about={"given": True})
-
-
 def full_task(name: str, folder: Folder, recipe: Recipe, seed: int) -> Task:
-    """All the rows, around a published ResNet for CIFAR-10, and otherwise the paper's CNN: given, or trained here."""
-    if (
-        name == "CIFAR-10"
-    ):  # it was trained on the whole training file, so the validation rows come out of the test file
+    """All the rows, around a published ResNet for CIFAR-10, and otherwise the paper's CNN."""
+    if name == "CIFAR-10":  # it was trained on the whole training file, so the test file gives the validation rows
         train, held = (folder.images(f"cifar10-{part}", seed=seed) for part in ("train", "test"))
         task = Task(load("ResNet-20", folder), train, *split(held, len(held[1]) // 10), {})
     else:
-        given = (folder.path / "given" / f"{FILES[name]}-0.safetensors").exists()
-        task = (_given if given else image_task)(name, folder, recipe, seed)
+        task = image_task(name, folder, recipe, seed)
     task.ood = {other: _test_set(other, folder, recipe, seed)[0] for other in OOD[name][:2]}
     return _with_levels(task if name == "MNIST" else _with_corruptions(task, recipe, seed), name, recipe, seed)
 

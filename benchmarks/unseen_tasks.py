@@ -39,11 +39,11 @@ def _intents(folder: Folder, seed: int) -> Labelled:
 
 # name: (rows, the network for a number of classes, epochs)
 UNSEEN: dict[str, tuple[Callable[[Folder, int], Labelled], Callable[[int], nn.Module], int]] = {
-    "MNIST, CNN": (_images("mnist-train"), lambda k: plain_cnn(k, 24, 2), 4),
+    "MNIST, CNN": (_images("mnist-train"), lambda k: plain_cnn(k, 24), 4),
     "MNIST, transformer": (_images("mnist-train"), RowTransformer, 8),
     "Fashion-MNIST, ResNet": (_images("fashion-mnist-train"), lambda k: residual_cnn(1, k), 4),
     "Fashion-MNIST, MLP": (_images("fashion-mnist-train"), lambda k: perceptron(784, k), 10),
-    "KMNIST, CNN": (_images("kmnist-test"), lambda k: plain_cnn(k, 24, 2), 6),
+    "KMNIST, CNN": (_images("kmnist-test"), lambda k: plain_cnn(k, 24), 6),
     "EMNIST letters, MLP": (_images("emnist-letters-test"), lambda k: perceptron(784, k, 256), 20),
     "CIFAR-10, ResNet": (_images("cifar10-train"), lambda k: residual_cnn(3, k), 6),
     "Dry beans, MLP": (_beans, lambda k: perceptron(16, k, 48), 10),

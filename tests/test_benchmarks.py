@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
 from benchmarks import __main__ as command
 from benchmarks import ablation, catalogue, convert, render
@@ -17,7 +16,7 @@ from benchmarks.data import Folder
 from benchmarks.features import last_layer_task
 from benchmarks.figures import Figures, Place, published
 from benchmarks.markdown import grid
-from benchmarks.networks import fit_weights, plain_cnn
+from benchmarks.networks import fit_weights
 from benchmarks.paper_tasks import FILES, GENERALISATION, full_task, heart_task, ood_task, pacs_task
 from benchmarks.recipes import RECIPES, Recipe
 from benchmarks.store import RESULTS, Store
@@ -151,15 +150,6 @@ def test_a_published_network_is_shifted_by_deviation_and_by_severity(folder, mon
     assert len(torch.cat([task.validation[0], task.test[0]]).unique(dim=0)) == 200
     sizes = {name: len(y) for name, (_, y) in task.shifted.items() if not name.startswith("0")}
     assert sizes == {**{f"severity {level}": 16 for level in range(1, 6)}, "corrupted": 80}
-
-
-def test_given_networks_are_validated_on_the_end_of_the_file(folder):
-    (folder.path / "given").mkdir()
-    save_file((model := plain_cnn(10)).state_dict(), folder.path / "given" / "mnist-0.safetensors")
-    task = full_task("MNIST", folder, TINY, 0)
-    x = torch.tensor(np.load(folder.path / "mnist-train.npz")["x"]) / 255
-    assert torch.equal(task.train[0], x[:180]) and torch.equal(task.validation[0], x[180:])
-    torch.testing.assert_close(task.model(x[:4]), model(x[:4]))
 
 
 def test_only_training_and_validation_rows_reach_fit(folder, monkeypatch):

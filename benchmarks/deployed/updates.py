@@ -39,7 +39,7 @@ def outliers(name: str, folder: Folder) -> dict[str, Any]:
 def source(folder: Folder) -> dict[str, Any]:
     """An MNIST network is told that USPS digits are familiar."""
     validation, train = split(folder.images("mnist-train", 12_000), 2000)
-    model = cached(folder.weights("update-mnist"), lambda: plain_cnn(10, 24, 2), lambda m: fit_weights(m, *train, 4), 0)
+    model = cached(folder.weights("update-mnist"), lambda: plain_cnn(10, 24), lambda m: fit_weights(m, *train, 4), 0)
     uq = DirichletDistiller(random_state=0, verbose=False).fit(model, train, validation=validation)
     x, usps, kmnist = (folder.images(f"{name}-test", 2000)[0] for name in ("mnist", "usps", "kmnist"))
 
