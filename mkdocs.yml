@@ -52,6 +52,7 @@ nav:
       - Mai et al.: results/mai.md
       - Performance: performance.md
       - Running the benchmarks: benchmarks.md
+      - The benchmarks' data: results/data.md
   - Reference:
       - API: api.md
       - File format: file-format.md

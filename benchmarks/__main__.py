@@ -14,7 +14,7 @@ from .tables import TABLES
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("folder", type=Path, help="the data folder; see docs/benchmarks.md")
+    parser.add_argument("folder", type=Path, help="the data folder; see docs/results/data.md")
     parser.add_argument("tables", nargs="*", metavar="table", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--recipe", choices=RECIPES, default="small")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default, each table's own")
@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
     if unknown := [name for name in options.tables if name not in TABLES]:
         parser.error(f"there is no table {unknown[0]!r}. Choose from {', '.join(TABLES)}.")
     if not options.folder.is_dir():
-        parser.error(f"{options.folder} is not a folder. docs/benchmarks.md says how to fill one.")
+        parser.error(f"{options.folder} is not a folder. docs/results/data.md says how to fill one.")
     recipe = RECIPES[options.recipe]
     output = options.output or (RESULTS if recipe.name == "small" else RESULTS / recipe.name)
     recipes = {name: TABLES[name].recipe or recipe for name in options.tables or TABLES}

@@ -114,13 +114,13 @@ def run(folder: Folder, store: Store, recipe: Recipe, seed: int, only: str = "")
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
-    parser.add_argument("folder", type=Path, help="the data folder; see docs/benchmarks.md")
+    parser.add_argument("folder", type=Path, help="the data folder; see docs/results/data.md")
     parser.add_argument("--only", default="", metavar="REGEX", help="only the teachers and students that match")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for convergence.json")
     options = parser.parse_args(arguments)
     if not options.folder.is_dir():
-        parser.error(f"{options.folder} is not a folder. docs/benchmarks.md says how to fill one.")
+        parser.error(f"{options.folder} is not a folder. docs/results/data.md says how to fill one.")
     store = Store(options.output / "convergence.json", RECIPES["paper"])
     run(Folder(options.folder), store, RECIPES["paper"], options.seed, options.only)
 

@@ -1,4 +1,4 @@
-"""Reading the data folder. docs/benchmarks.md says how to fill it."""
+"""Reading the data folder. docs/results/data.md says how to fill it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

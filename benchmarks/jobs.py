@@ -22,7 +22,7 @@ def run_jobs(name: str, jobs: Mapping[str, Job], output: Path, arguments: list[s
     parser.add_argument("--output", type=Path, default=output)
     options = parser.parse_args(arguments)
     if not options.folder.is_dir():
-        parser.error(f"{options.folder} is not a folder. docs/benchmarks.md says how to fill one.")
+        parser.error(f"{options.folder} is not a folder. docs/results/data.md says how to fill one.")
     if not (names := [key for key in jobs if re.search(options.only, key)]):
         parser.error(f"no job has {options.only!r} in its name. They are: {'; '.join(jobs)}.")
     options.output.parent.mkdir(parents=True, exist_ok=True)

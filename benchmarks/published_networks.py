@@ -1,4 +1,4 @@
-"""CIFAR classifiers that others trained and published. docs/benchmarks.md says where to get the checkpoints."""
+"""CIFAR classifiers that others trained and published. docs/results/data.md says where to get the checkpoints."""
 
 import re
 from collections.abc import Callable

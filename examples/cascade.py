@@ -1,7 +1,7 @@
 """A small language model classifies reviews, and hands those that it doubts to a larger one.
 
 It needs transformers and the extra "report", downloads 1.3 GB, and takes about six minutes on one core. The reviews
-are sst2-dev.csv, as docs/benchmarks.md describes, with the labels of R. Socher et al.
+are sst2-dev.csv, as docs/results/data.md describes, with the labels of R. Socher et al.
 
 python examples/cascade.py DATA_FOLDER
 """

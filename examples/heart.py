@@ -1,6 +1,6 @@
 """From the heart table to a certified miss rate, by hospital and sex. Needs pandas and the extra "report".
 
-The table is heart-disease.csv, as docs/benchmarks.md describes. Its patients were diagnosed at four hospitals, and
+The table is heart-disease.csv, as docs/results/data.md describes. Its patients were diagnosed at four hospitals, and
 published by A. Janosi, W. Steinbrunn, M. Pfisterer and R. Detrano.
 
 python examples/heart.py DATA_FOLDER

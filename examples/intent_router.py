@@ -1,7 +1,7 @@
 """An intent router on CLINC150, from raw strings to a service that is monitored and updated.
 
 It needs transformers and the extras "report" and "onnx", downloads 90 MB, and takes about six minutes on one core.
-The folder holds clinc150-{train,val,test,oos-test}.csv, as docs/benchmarks.md describes. The queries and their labels
+The folder holds clinc150-{train,val,test,oos-test}.csv, as docs/results/data.md describes. The queries and their labels
 are those of S. Larson et al. (CC BY 3.0).
 
 python examples/intent_router.py DATA_FOLDER [ENCODER]

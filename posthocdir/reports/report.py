@@ -40,6 +40,27 @@ class Report(Document):
     def to_dict(self) -> dict[str, Any]:
         """Every number, as JSON values. A metric with no value is None, and "undefined" beside it says why.
 
+        The softmax and each estimator have these keys. Intervals cover the sampling of the test rows only.
+
+        - ``test``: the figures below, with error_at_coverage, cost_at_handover and intervals.
+        - ``ood[name]``: auroc, aupr, fpr95, flagged, mean_entropy, intervals and by_measure. With rules, answered,
+          set_size and mixed_error, which is the error with ``outlier_share`` drawn from this set.
+        - ``shifts[name]``, by severity, and ``domains[name]``: the figures below, and an auroc against clean rows.
+        - ``by[name]``: the figures below, with too_few, per_class and intervals.
+        - ``per_class``: each class's rows, recall, precision, set_coverage, answer_error and means.
+        - ``teacher``: the agreement of the labels, and rank correlations of the uncertainties, on 500 rows.
+        - ``conformal``, ``abstention``: the settings of any rules.
+
+        The figures of a labelled set are:
+
+        - Always: rows, groups, accuracy, mean_recall, macro_f1, nll, brier, ece, ece_equal_mass, ece_by_chance,
+          mean_confidence, mean_risk, mean_entropy, error_auroc, error_auprc, aurc, alc, flagged.
+        - With two classes: sensitivity, specificity, ppv, npv, diagnostic_auroc.
+        - With a task: places (how many predictions), unit, class_ece, positions_flagged, mean_iou.
+        - With BIO tags: span_f1, span_precision, span_recall, span_confidence, span_ece, spans_flagged,
+          spans_answered, span_error.
+        - With rules: set_coverage, set_size, answered, answer_error, cost, answer_cost, effective_rows.
+
         Returns
         -------
         dict
