@@ -1,6 +1,6 @@
 """Wang and Ji's Fashion-MNIST experiment at their own schedule, with each student's AUROC after every epoch.
 
-It takes about four hours of one core. Run it again to go on from the last finished epoch.
+It takes a little over two hours of one core. Run it again to go on from the last finished epoch.
 """
 
 import argparse

@@ -104,6 +104,12 @@ def _ablation(methods: Iterable[str], pairs: Pairs = GREY[:1]) -> Block:
     return _measured("ablations wang-ji", methods, detection(pairs, "auroc", "aupr"), WANG)
 
 
+def _chains(name: str, pairs: list[tuple[str, str]]) -> Block:
+    task = pairs[0][0]
+    columns = detection(pairs, "auroc", "aupr") | clean([task], "accuracy") | {"R-hat": [Place(task, "r_hat")]}
+    return _measured(name, CHAINS, columns, WANG)
+
+
 def _shift(task: str, metric: str) -> Block:
     columns = {f"{level:g}": [place] for level, place in levels(task, metric).items()}
     return _measured("full-size", DISTILLED if task == "MNIST" else ONE_NETWORK, with_mean(columns), WANG)
@@ -120,7 +126,8 @@ PAPER_BLOCKS: dict[str, Block] = {
         with_mean(detection(GREY[2:], "auroc")) | clean(["Fashion-MNIST"], "accuracy"),
         WANG,
     ),
-    "chains": _measured("full-size", CHAINS, detection(GREY[:2], "auroc", "aupr"), WANG),
+    "chains": _chains("full-size", GREY[:2]),
+    "long chains": _chains("chains", GREY[2:]),
     "cost": _cost,
     "levels of cost": _levels_of_cost,
     "grey auroc": _detection("wang-ji", OTHERS, GREY),

@@ -76,6 +76,7 @@ def convergence(folder: Path) -> Figure | None:
                 level = 100 * np.mean([*cell[0]["auroc_on_curve_rows"].values()])
                 ax.axhline(level, color=OTHERS, linestyle=style, label=name)
         ax.set(xlabel="Epoch", ylabel="Mean AUROC (%)")
+        ax.grid(alpha=0.25)
         ax.legend(loc="lower right")
     return figure
 

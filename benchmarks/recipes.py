@@ -1,6 +1,6 @@
 """How large the networks, the data and the training runs are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -48,3 +48,4 @@ RECIPES = {
     ),
 }
 SHORT = Recipe("short", True, None, None, 1000, 50, grey_epochs=30, colour_epochs=100, tuning_epochs=1)
+LONG_CHAINS = replace(SHORT, name="long chains", tuning_epochs=4, chain_epochs=15)

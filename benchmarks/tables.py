@@ -11,7 +11,7 @@ from .label_words import LABEL_WORDS, label_words_task
 from .paper_tasks import GENERALISATION, OOD, full_task, ood_task, shift_task
 from .pretrained_tasks import PRETRAINED
 from .published_networks import NETWORKS, published_task
-from .recipes import SHORT, Recipe
+from .recipes import LONG_CHAINS, SHORT, Recipe
 from .unseen_tasks import UNSEEN, unseen_task
 
 FULL_SIZE = {
@@ -34,6 +34,7 @@ class Table:
 
 TABLES = {
     "full-size": Table(full_task, FULL_SIZE, seeds=(0,), recipe=SHORT),
+    "chains": Table(ood_task, {"Fashion-MNIST": [*CHAINS]}, seeds=(0,), recipe=LONG_CHAINS),
     "wang-ji": Table(shift_task, dict.fromkeys(OOD, [*COMPARED])),
     "ablations": Table(
         ood_task, {"MNIST": [*SETTINGS, *CHAINS, *WEAK], "Fashion-MNIST": [*CHAINS], "CIFAR-10": [*SETTINGS]}
