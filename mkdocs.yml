@@ -3,6 +3,7 @@ site_description: Single-pass Dirichlet uncertainty for a trained PyTorch classi
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 markdown_extensions: [tables]
 validation:
   omitted_files: warn

@@ -122,7 +122,7 @@ PAPER_BLOCKS: dict[str, Block] = {
     "variants": _detection("full-size", sorted(["Laplace", "Dir-LA", "Ensemble", "Dir-ESB", *VARIANTS]), GREY[2:]),
     "convergence": _measured(
         "convergence",
-        [*TEACHERS, *STUDENTS],
+        [*TEACHERS, *sorted(STUDENTS)],
         with_mean(detection(GREY[2:], "auroc")) | clean(["Fashion-MNIST"], "accuracy"),
         WANG,
     ),

@@ -125,7 +125,7 @@ def test_the_papers_recipe_runs(folder):
     assert next(bench.task.model.parameters()).shape[0] == 32
     assert bench.fitted("PriorNet").from_scratch
     assert bench.fitted("Dir-SGLD").teacher_.burn_in == 2
-    assert bench.fitted("Dir-SGLD").student.link == "exp"
+    assert bench.fitted("Dir-SGLD").student.link == "plain_exp"
     laplace = catalogue.METHODS["Laplace"](bench)
     assert (laplace.curvature, laplace.max_rows) == ("full", 20_000)
     colour = GENERALISATION["PatchCamelyon"](folder, replace(recipe, training_rows=10, colour_epochs=4), 0)
